@@ -1,0 +1,81 @@
+"""One RL client over any backend. Importing this loads neither torch nor Ray."""
+
+from arctic_core.batch import Batch
+from arctic_core.client import ArcticRLClient
+from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
+from arctic_core.errors import (
+    ArcticError,
+    BackendError,
+    CheckpointError,
+    ConfigError,
+    DeadlineError,
+    InputError,
+    LossError,
+    ModelError,
+    PluginError,
+    StateError,
+)
+from arctic_core.factory import create_arctic_rl_client
+from arctic_core.futures import OpFuture
+from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
+from arctic_core.plugins import Backend, Framework, hookimpl, register_plugin
+from arctic_core.results import (
+    CheckpointResult,
+    ForwardResult,
+    Generation,
+    LossResult,
+    StepResult,
+    SyncResult,
+    WeightNorms,
+)
+from arctic_core.samples import Sample
+from arctic_core.sampling import SamplingParams
+from arctic_core.summary import RunSummary
+from arctic_core.transports.base import Op, Request, Transport
+from arctic_core.transports.ray_cluster import existing_ray_address, usable_cores
+
+__all__ = [
+    "ArcticError",
+    "ArcticRLClient",
+    "ArcticRLClientConfig",
+    "Backend",
+    "BackendError",
+    "Batch",
+    "Capabilities",
+    "CheckpointError",
+    "CheckpointResult",
+    "ConfigError",
+    "CrossEntropyLoss",
+    "DeadlineError",
+    "ForwardResult",
+    "Framework",
+    "Generation",
+    "InputError",
+    "JobHandles",
+    "Loss",
+    "LossError",
+    "LossResult",
+    "ModelError",
+    "Op",
+    "OpFuture",
+    "OptimizerConfig",
+    "PPOLoss",
+    "PluginError",
+    "Request",
+    "Role",
+    "RunSummary",
+    "Sample",
+    "SamplingParams",
+    "ServerState",
+    "StateError",
+    "StepResult",
+    "SyncResult",
+    "Transport",
+    "WeightNorms",
+    "create_arctic_rl_client",
+    "existing_ray_address",
+    "hookimpl",
+    "register_plugin",
+    "usable_cores",
+]

@@ -1,0 +1,286 @@
+"""The client: checks each op's input, then lowers it to requests."""
+
+import asyncio
+import atexit
+import math
+import os
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from numbers import Real
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from arctic_core.batch import Batch
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.dispatch import Dispatcher
+from arctic_core.errors import InputError, StateError
+from arctic_core.function_loss import LINEAR_LOSS, LossFunction, linearize
+from arctic_core.futures import OpFuture, spawn
+from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.losses import Loss
+from arctic_core.plugins import find_loss
+from arctic_core.results import (
+    CheckpointResult,
+    ForwardResult,
+    Generation,
+    LossResult,
+    StepResult,
+    SyncResult,
+    WeightNorms,
+)
+from arctic_core.samples import Floats, Sample, as_token_ids, checked_samples
+from arctic_core.sampling import SamplingParams, sequence_requests
+from arctic_core.transports.base import Op, Transport
+
+PathLike = str | os.PathLike[str]
+
+
+class ArcticRLClient:
+    """Made by `create_arctic_rl_client`.
+
+    Bad input raises at the call and changes nothing. Otherwise every op returns an `OpFuture` at once,
+    and ops take effect in the order submitted.
+    """
+
+    def __init__(self, config: ArcticRLClientConfig, transport: Transport, state: ServerState) -> None:
+        self.config = config
+        self.jobs: JobHandles = state.jobs
+        self.capabilities: Capabilities = state.capabilities
+        self._state = state
+        self._transport = transport
+        self._dispatcher = Dispatcher(transport)
+        self._gradient_fault: Exception | None = None
+        self._process_id = os.getpid()
+        atexit.register(self._abandon)
+
+    def generate(
+        self, prompts: Iterable[ArrayLike], sampling_params: SamplingParams | Mapping[str, Any] | None = None
+    ) -> OpFuture[list[Generation]]:
+        """Sample `n` replies to each prompt from the last synced weights, in prompt order."""
+        job_id = self.jobs.require(Role.SAMPLING, "generate")
+        sequences = sequence_requests(prompts, SamplingParams.parse(sampling_params), self.capabilities)
+        return self._dispatcher.generate(job_id, sequences)
+
+    def fwd_no_grad(
+        self,
+        samples: Iterable[Sample],
+        temperature: float = 1.0,
+        reference_model: bool = False,
+        *,
+        entropy: bool = False,
+    ) -> OpFuture[ForwardResult]:
+        """Log-probs of the unmasked tokens, under the policy or the frozen reference model."""
+        role = Role.LOG_PROB if reference_model else Role.TRAINING
+        job_id = self.jobs.require(role, f"fwd_no_grad(reference_model={reference_model})")
+        batch = Batch.of(checked_samples(samples, self.capabilities))
+        temperature = _checked_temperature(temperature)
+        return self._dispatcher.ordered(lambda: self._forward(job_id, batch, temperature, entropy))
+
+    def log_probs(
+        self, prompts: Iterable[ArrayLike], completions: Iterable[ArrayLike], temperature: float = 1.0
+    ) -> OpFuture[list[Floats]]:
+        """The reference model's log-prob of each token of each completion, given its prompt."""
+        job_id = self.jobs.require(Role.LOG_PROB, "log_probs")
+        samples = checked_samples(_completion_samples(prompts, completions), self.capabilities)
+        temperature = _checked_temperature(temperature)
+
+        async def run() -> list[Floats]:
+            scored = await self._forward(job_id, Batch.of(samples), temperature)
+            return [row[sample.loss_mask] for row, sample in zip(scored.logprobs, samples, strict=True)]
+
+        return self._dispatcher.ordered(run)
+
+    async def _forward(
+        self, job_id: str, batch: Batch, temperature: float, entropy: bool = False
+    ) -> ForwardResult:
+        logprobs, entropies = await self._dispatcher.send(
+            Op.FORWARD, job_id, batch=batch, temperature=temperature, entropy=entropy
+        )
+        return ForwardResult(batch.spread(logprobs), batch.spread(entropies) if entropy else None)
+
+    def fwd_bwd(
+        self, samples: Iterable[Sample], loss: str | Loss | LossFunction = "ppo", temperature: float = 1.0
+    ) -> OpFuture[LossResult]:
+        """Add the loss's gradient to what the next `step` applies."""
+        job_id = self.jobs.require(Role.TRAINING, "fwd_bwd")
+        rows = checked_samples(samples, self.capabilities)
+        temperature = _checked_temperature(temperature)
+        chosen = find_loss(loss) if isinstance(loss, str) else loss
+
+        def backward(batch: Batch, loss: Loss) -> Awaitable[LossResult]:
+            body = {"batch": batch, "loss": loss, "temperature": temperature}
+            return self._dispatcher.send(Op.FORWARD_BACKWARD, job_id, **body)
+
+        if isinstance(chosen, Loss):
+            batch = chosen.batch(rows)
+            return self._accumulate(lambda: backward(batch, chosen))
+        if isinstance(chosen, type) or not callable(chosen):
+            raise InputError(f"loss={loss!r} must be a name, a Loss object such as PPOLoss(), or a function.")
+
+        async def through_function() -> LossResult:
+            scored = await self._forward(job_id, Batch.of(rows), temperature)
+            result, linear = await asyncio.to_thread(linearize, chosen, rows, scored.logprobs)
+            await backward(linear, LINEAR_LOSS)
+            return result
+
+        return self._accumulate(through_function)
+
+    def _accumulate(self, work: Callable[[], Awaitable[LossResult]]) -> OpFuture[LossResult]:
+        async def run() -> LossResult:
+            try:
+                return await work()
+            except Exception as error:
+                self._gradient_fault = error
+                raise
+
+        return self._dispatcher.ordered(run)
+
+    def step(self, learning_rate: float | None = None) -> OpFuture[StepResult]:
+        """Clip and apply the gradient. `learning_rate` replaces the schedule's for this step."""
+        job_id = self.jobs.require(Role.TRAINING, "step")
+        if learning_rate is not None and not (_is_finite(learning_rate) and learning_rate >= 0):
+            raise InputError(f"learning_rate={learning_rate!r} must be a finite number, 0 or more.")
+
+        async def run() -> StepResult:
+            if (fault := self._gradient_fault) is not None:
+                await self._dispatcher.send(Op.DISCARD_GRADIENTS, job_id)
+                self._gradient_fault = None
+                raise StateError(
+                    f"No step was taken, because an earlier fwd_bwd failed: {fault} "
+                    "The partial gradient is dropped; submit the whole batch again."
+                ) from fault
+            rate = None if learning_rate is None else float(learning_rate)
+            result: StepResult = await self._dispatcher.send(Op.STEP, job_id, learning_rate=rate)
+            return result
+
+        return self._dispatcher.ordered(run)
+
+    def sync_weights(self) -> OpFuture[SyncResult]:
+        """Give the sampler the trainer's weights. Running generations finish on the old ones first."""
+        self.jobs.require(Role.SAMPLING, "sync_weights")
+        return self._submit(Op.SYNC_WEIGHTS, Role.TRAINING, barrier=True)
+
+    def weight_norm(self) -> OpFuture[WeightNorms]:
+        """Compare the sampler's weights with the trainer's, tensor by tensor."""
+        self.jobs.require(Role.SAMPLING, "weight_norm")
+        return self._submit(Op.WEIGHT_NORM, Role.TRAINING)
+
+    def save_checkpoint(self, path: PathLike | None = None) -> OpFuture[CheckpointResult]:
+        """Save into the folder `path`, or else into a new folder under `config.checkpoint_path`."""
+        folder = None if path is None else _checked_path(path)
+        return self._submit(Op.SAVE_CHECKPOINT, Role.TRAINING, barrier=True, path=folder)
+
+    def load_checkpoint(
+        self, path: PathLike | None = None, *, weights_only: bool = False
+    ) -> OpFuture[CheckpointResult]:
+        """Restore trainer and sampler from a checkpoint, or from the latest one in a folder of them."""
+        job_id = self.jobs.require(Role.TRAINING, "load_checkpoint")
+        folder = None if path is None else _checked_path(path)
+
+        async def run() -> CheckpointResult:
+            result: CheckpointResult = await self._dispatcher.send(
+                Op.LOAD_CHECKPOINT, job_id, path=folder, weights_only=weights_only
+            )
+            self._gradient_fault = None
+            return result
+
+        return self._dispatcher.ordered(run, barrier=True)
+
+    def export_hf(self, path: PathLike) -> OpFuture[CheckpointResult]:
+        """Write the model and tokenizer to a new or empty folder, for `from_pretrained`."""
+        return self._submit(Op.EXPORT_HF, Role.TRAINING, path=_checked_path(path))
+
+    def reset_prefix_cache(self) -> OpFuture[None]:
+        """Wait for running generations, then free the sampler's cache."""
+        return self._submit(Op.EMPTY_CACHE, Role.SAMPLING, barrier=True)
+
+    def empty_training_cache(self) -> OpFuture[None]:
+        """Return the trainer's unused memory. Accumulated gradients stay."""
+        return self._submit(Op.EMPTY_CACHE, Role.TRAINING)
+
+    def sleep_inference(self) -> OpFuture[None]:
+        """Move the sampler off its GPU. Like every role, it wakes by itself when it is next needed."""
+        return self._submit(Op.SLEEP, Role.SAMPLING, barrier=True)
+
+    def wake_inference(self) -> OpFuture[None]:
+        return self._submit(Op.WAKE, Role.SAMPLING, barrier=True)
+
+    def sleep_training(self) -> OpFuture[None]:
+        return self._submit(Op.SLEEP, Role.TRAINING)
+
+    def wake_training(self) -> OpFuture[None]:
+        return self._submit(Op.WAKE, Role.TRAINING)
+
+    def sleep_log_prob(self) -> OpFuture[None]:
+        return self._submit(Op.SLEEP, Role.LOG_PROB)
+
+    def wake_log_prob(self) -> OpFuture[None]:
+        return self._submit(Op.WAKE, Role.LOG_PROB)
+
+    def _submit(self, op: Op, role: Role, *, barrier: bool = False, **body: Any) -> OpFuture[Any]:
+        job_id = self.jobs.require(role, op)
+        return self._dispatcher.ordered(lambda: self._dispatcher.send(op, job_id, **body), barrier=barrier)
+
+    def get_server_state(self) -> ServerState:
+        """A picklable description of the jobs, for `create_arctic_rl_client` in another process."""
+        self._dispatcher.check_open()
+        spawn(self._transport.share()).result()
+        return self._state
+
+    def reconnect_config(self) -> ArcticRLClientConfig:
+        """A picklable config that attaches to this client's jobs instead of creating new ones."""
+        return self.config.replace(attach_to=self.get_server_state())
+
+    def shutdown(self) -> None:
+        """Let submitted ops finish, then release the jobs if this client created them."""
+        self._dispatcher.close().result()
+        atexit.unregister(self._abandon)
+
+    def _abandon(self) -> None:
+        if os.getpid() == self._process_id:  # a forked child does not own the jobs
+            spawn(self._dispatcher.abort())
+            self.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._abandon()
+        else:
+            self.shutdown()
+
+    def __reduce__(self) -> Any:
+        raise StateError("A client cannot be pickled. Send reconnect_config() and create a client from it.")
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def _checked_temperature(temperature: float) -> float:
+    if not (_is_finite(temperature) and temperature > 0):
+        raise InputError(f"temperature={temperature!r} must be above 0. To score greedy samples, use 1.0.")
+    return float(temperature)
+
+
+def _checked_path(path: PathLike) -> str:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InputError(f"path={path!r} must name a folder.")
+    text = os.fspath(path)
+    return text if "://" in text else os.path.abspath(os.path.expanduser(text))
+
+
+def _completion_samples(prompts: Iterable[ArrayLike], completions: Iterable[ArrayLike]) -> list[Sample]:
+    heads = [as_token_ids(f"prompts[{index}]", row) for index, row in enumerate(prompts)]
+    tails = [as_token_ids(f"completions[{index}]", row) for index, row in enumerate(completions)]
+    if len(heads) != len(tails):
+        raise InputError(f"Got {len(heads)} prompts and {len(tails)} completions. Give one for each.")
+    return [
+        Sample(np.concatenate([head, tail]), np.arange(len(head) + len(tail)) >= len(head))
+        for head, tail in zip(heads, tails, strict=True)
+    ]

@@ -1,0 +1,115 @@
+"""The client's configuration."""
+
+import math
+import os
+import warnings
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from arctic_core.jobs import Role, ServerState
+from arctic_core.settings import Settings
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+PathText = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda path: os.path.expanduser(path) if isinstance(path, str | os.PathLike) else path),
+]
+
+
+class OptimizerConfig(Settings):
+    """AdamW, gradient clipping and the learning-rate schedule."""
+
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    total_steps: PositiveInt | None = None
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _decay_needs_a_horizon(self) -> Self:
+        if self.schedule != "constant" and (self.total_steps or 0) <= self.warmup_steps:
+            raise ValueError(
+                f"schedule={self.schedule!r} needs total_steps above warmup_steps={self.warmup_steps}, "
+                f"got {self.total_steps}."
+            )
+        return self
+
+    def learning_rate(self, steps_done: int) -> float:
+        if steps_done < self.warmup_steps:
+            return self.lr * (steps_done + 1) / self.warmup_steps
+        if self.schedule == "constant" or self.total_steps is None:
+            return self.lr
+        progress = min(1.0, (steps_done - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
+
+
+class ArcticRLClientConfig(Settings):
+    """What to train and where. `docs/configuration.md` describes each key."""
+
+    model_name: PathText
+    backend: str = "onprem"
+    comm_protocol: str = "inprocess"
+    backend_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+
+    training_gpus: NonNegativeInt = 1
+    sampling_gpus: NonNegativeInt = 1
+    log_prob_gpus: NonNegativeInt = 0
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpu_threads: PositiveInt | None = None
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    trust_remote_code: bool = False
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    seed: NonNegativeInt = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+
+    max_tokens_per_micro_batch: PositiveInt = 8192
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    max_concurrent_sequences: PositiveInt = 256
+    max_cache_tokens: PositiveInt | None = None
+
+    checkpoint_path: PathText | None = None
+    keep_checkpoints: PositiveInt | None = None
+
+    startup_timeout_s: PositiveFloat = 1800.0
+    request_timeout_s: PositiveFloat = 3600.0
+
+    attach_to: ServerState | None = None
+
+    def __init__(self, /, **values: Any) -> None:
+        if values.get("backend") == "local":
+            warnings.warn('backend="local" is deprecated; use backend="onprem".', FutureWarning, stacklevel=2)
+            values["backend"] = "onprem"
+        super().__init__(**values)
+
+    @model_validator(mode="after")
+    def _some_role_has_workers(self) -> Self:
+        if not self.roles:
+            raise ValueError(
+                "training_gpus, sampling_gpus and log_prob_gpus are all 0. Set at least one to 1."
+            )
+        return self
+
+    def num_workers(self, role: Role) -> int:
+        count: int = getattr(self, f"{role}_gpus")
+        return count
+
+    @property
+    def roles(self) -> list[Role]:
+        """The roles that get a job, in the order of creation."""
+        return [role for role in Role if self.num_workers(role)]

@@ -1,0 +1,1 @@
+"""The trainer and sampler, on PyTorch and transformers. Needs the `onprem` extra."""

@@ -1,0 +1,120 @@
+"""The attention function that we register with transformers.
+
+The model sees one long row of tokens with their true positions. An `AttentionPlan` says which of them
+see which. It reaches each layer in place of the mask, so it is still there when activation
+checkpointing runs a layer again.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+IMPLEMENTATION = "arctic"
+
+
+class UnsupportedAttentionError(Exception):
+    """The model asks for something that a plan cannot give exactly."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """How a layer turns query-key products into attention weights."""
+
+    scale: float
+    softcap: float | None
+    sinks: Tensor | None
+    """One extra logit per head, which takes weight but has no value."""
+
+
+@dataclass(frozen=True, eq=False)
+class MaskRule:
+    """The model's own rule for which positions a layer sees, such as a sliding window."""
+
+    plan: "AttentionPlan"
+    function: Callable[..., Tensor]
+    window: int | None
+
+    def limits(self, length: int) -> bool:
+        """Whether the rule hides more than causality does, in sequences up to this long."""
+        return self.function is not causal_mask_function and (self.window is None or length > self.window)
+
+    def allows(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
+        return self.function(0, 0, query_positions, key_positions)
+
+
+class AttentionPlan(ABC):
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+        """From [1, heads, tokens, dim] inputs to a [1, tokens, heads, dim] output."""
+
+
+_current_plan: ContextVar[AttentionPlan] = ContextVar("attention_plan")
+
+
+@contextmanager
+def following(plan: AttentionPlan) -> Iterator[None]:
+    token = _current_plan.set(plan)
+    try:
+        yield
+    finally:
+        _current_plan.reset(token)
+
+
+def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    # The lowest finite number rather than -inf, so that a row that sees nothing is not NaN.
+    return torch.zeros(visible.shape, dtype=dtype, device=visible.device).masked_fill_(
+        ~visible, torch.finfo(dtype).min
+    )
+
+
+def attend_partially(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the log of its softmax denominator for joining the rest."""
+    scores = (query @ key.mT).float() * scoring.scale
+    if scoring.softcap:
+        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = scores + mask
+    return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1, keepdim=True)
+
+
+def _mask_rule(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: Any
+) -> MaskRule:
+    if use_vmap:
+        raise UnsupportedAttentionError("it builds its own attention mask")
+    return MaskRule(_current_plan.get(), mask_function, local_size)
+
+
+def _attention(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **extras: Any,
+) -> tuple[Tensor, None]:
+    if not isinstance(attention_mask, MaskRule):
+        raise UnsupportedAttentionError("it builds its own attention mask")
+    if unknown := [name for name, extra in extras.items() if isinstance(extra, Tensor)]:
+        raise UnsupportedAttentionError(f"its attention takes {unknown}")
+    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    # Under autocast, rotary embeddings leave queries and keys wider than the values.
+    query, key = query.to(value.dtype), key.to(value.dtype)
+    return attention_mask.plan.attend(query, key, value, attention_mask, scoring), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask_rule)

@@ -1,0 +1,194 @@
+"""Checkpoints on disk. `docs/checkpoints.md` describes the format.
+
+Tensor files get a fresh name at each save, and the manifest that names them is swapped in last. So a
+folder always holds one whole checkpoint or none, even when a save over an older one is cut short.
+"""
+
+import json
+import os
+import re
+import shutil
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field, NonNegativeInt
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ArcticError, CheckpointError
+from arctic_core.settings import Settings
+
+FORMAT_VERSION = 1
+MANIFEST = "arctic_checkpoint.json"
+OWN_FILE = re.compile(r"(model|optimizer|manifest)-[0-9a-f]{32}\.(safetensors|tmp)")
+
+
+class Manifest(Settings):
+    error_type = CheckpointError
+
+    format_version: int
+    model_name: str
+    run_id: Annotated[str, Field(pattern=r"^[0-9a-f]{8}$")]
+    save_id: Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
+    saved_at_ns: int
+    global_step: NonNegativeInt
+    sampler_state: dict[str, Any] | None
+
+    def file_name(self, part: str) -> str:
+        return f"{part}-{self.save_id}.safetensors"
+
+
+@contextmanager
+def _reporting(action: str, remedy: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError, ValueError) as error:
+        raise CheckpointError(f"Cannot {action}: {str(error).rstrip('.')}. {remedy}") from error
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint:
+    folder: Path
+    manifest: Manifest
+
+    @classmethod
+    def read(cls, folder: Path) -> "SavedCheckpoint":
+        with _reporting(f"read {folder / MANIFEST}", "Use another checkpoint."):
+            values = json.loads((folder / MANIFEST).read_bytes())
+            version = values.get("format_version") if isinstance(values, dict) else None
+            if version != FORMAT_VERSION:
+                raise ValueError(
+                    f"its format version is {version!r}, and this release of arctic-plugins reads up to "
+                    f"{FORMAT_VERSION}; upgrade to read it"
+                )
+            return cls(folder, Manifest.parse(values))
+
+    def tensors(self, part: str) -> dict[str, Tensor]:
+        """Mapped from the file, so reading them takes no memory of its own."""
+        file = self.folder / self.manifest.file_name(part)
+        with _reporting(f"read {file}", "Use another checkpoint, or copy this one again."):
+            return load_file(file)
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _remove_own_files(folder: Path, unless: str | None = None) -> None:
+    for file in folder.iterdir():
+        if OWN_FILE.fullmatch(file.name) and not (unless and unless in file.name):
+            file.unlink()
+
+
+def _write(folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f"manifest-{manifest.save_id}.tmp"
+    files = {part: folder / manifest.file_name(part) for part in parts}
+    try:
+        for part, tensors in parts.items():
+            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, files[part])
+            _flush(files[part])
+        draft.write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        _flush(draft)
+        draft.replace(folder / MANIFEST)
+    except Exception:
+        for file in (draft, *files.values()):
+            file.unlink(missing_ok=True)
+        raise
+    _flush(folder)
+    _remove_own_files(folder, unless=manifest.save_id)
+
+
+class CheckpointStore:
+    """Saves and finds one run's checkpoints. A run's id is in their folder names, so runs can share a root."""
+
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        self._config = config
+        self._root = Path(config.checkpoint_path or "checkpoints")
+        self._run_id = uuid.uuid4().hex[:8]
+
+    def save(
+        self,
+        path: str | None,
+        parts: Mapping[str, Mapping[str, Tensor]],
+        global_step: int,
+        sampler_state: Mapping[str, Any] | None,
+    ) -> str:
+        folder = Path(path) if path else self._root / f"step_{global_step}-{self._run_id}"
+        manifest = Manifest(
+            format_version=FORMAT_VERSION,
+            model_name=self._config.model_name,
+            run_id=self._run_id,
+            save_id=uuid.uuid4().hex,
+            saved_at_ns=time.time_ns(),
+            global_step=global_step,
+            sampler_state=sampler_state,
+        )
+        with _reporting(
+            f"save to {folder}", "Earlier checkpoints are intact; free space or give another path."
+        ):
+            _write(folder, manifest, parts)
+            if path is None and self._config.keep_checkpoints:
+                self._prune(folder, self._config.keep_checkpoints)
+        return str(folder)
+
+    def _prune(self, newest: Path, keep: int) -> None:
+        older = []
+        for folder in self._root.iterdir():
+            if folder != newest and re.fullmatch(rf"step_\d+-{self._run_id}", folder.name):
+                with suppress(ArcticError):
+                    older.append(SavedCheckpoint.read(folder))
+        older.sort(key=lambda saved: -saved.manifest.saved_at_ns)
+        for saved in older[keep - 1 :]:
+            (saved.folder / MANIFEST).unlink()
+            _remove_own_files(saved.folder)
+            with suppress(OSError):  # the user has put files of their own there
+                saved.folder.rmdir()
+
+    def open(self, path: str | None) -> SavedCheckpoint:
+        """The checkpoint in `path`, or the most recently saved one among its subfolders."""
+        folder = Path(path) if path else self._root
+        if (folder / MANIFEST).exists():
+            return SavedCheckpoint.read(folder)
+        found = [SavedCheckpoint.read(manifest.parent) for manifest in folder.glob(f"*/{MANIFEST}")]
+        if not found:
+            raise CheckpointError(
+                f"There is no checkpoint in {folder}. Give a path that save_checkpoint returned. (To start "
+                "from a Hugging Face folder, use it as model_name.)"
+            )
+        return max(found, key=lambda saved: saved.manifest.saved_at_ns)
+
+    def continue_run(self, saved: SavedCheckpoint) -> None:
+        self._run_id = saved.manifest.run_id
+
+
+def export_model(path: str, module: Any, tokenizer: Any | None) -> None:
+    folder = Path(path)
+    draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}.tmp")
+    with _reporting(f"export to {folder}", "Give a new or empty folder on a disk with room."):
+        if folder.exists() and any(folder.iterdir()):
+            raise FileExistsError("it is not empty")
+        # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
+        generation = module.generation_config
+        module.generation_config = type(generation)()
+        try:
+            draft.mkdir(parents=True)
+            module.save_pretrained(draft)
+            generation.to_json_file(draft / "generation_config.json")
+            if tokenizer is not None:
+                tokenizer.save_pretrained(draft)
+            draft.replace(folder)
+        finally:
+            module.generation_config = generation
+            shutil.rmtree(draft, ignore_errors=True)

@@ -1,0 +1,145 @@
+"""Finds out at start-up which shortcuts are exact for a model, by comparing each with its plain forward pass."""
+
+import inspect
+import logging
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arctic_core.engine.attention import IMPLEMENTATION
+from arctic_core.engine.decoders import Continuation, Decoder, PlainDecoder, SharedDecoder
+from arctic_core.engine.model import CausalLM
+from arctic_core.errors import ModelError
+from arctic_core.samples import Ints
+
+logger = logging.getLogger(__name__)
+
+# Relative error that rounding alone stays well under.
+TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 5e-2}
+ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+PROMPT_LENGTH, REPLY_LENGTH = 5, 3
+
+
+class _Probe:
+    """Two rows that share a prompt and a third that does not, with the model's own logits for them."""
+
+    def __init__(self, model: CausalLM) -> None:
+        self.model = model
+        length = min(PROMPT_LENGTH + REPLY_LENGTH, model.max_seq_len, model.rope_switch or model.max_seq_len)
+        self.prompt_length = max(1, length - REPLY_LENGTH)
+        # The middle of the vocabulary, because special tokens sit at its ends.
+        tokens = np.random.default_rng(0).integers(
+            model.vocab_size // 4, model.vocab_size * 3 // 4, (3, length)
+        )
+        tokens[1, : self.prompt_length] = tokens[0, : self.prompt_length]
+        self.rows: list[Ints] = list(tokens)
+        self.expected: Tensor = model.run(**model.padded_inputs(self.rows)).logits.float()
+
+    def close(self, found: Tensor, expected: Tensor) -> bool:
+        spread = (expected - expected.mean(-1, keepdim=True)).norm()
+        tolerance = TOLERANCE[self.model.dtype] * max(spread, expected.norm() / 4)
+        return found.shape == expected.shape and bool((found - expected).norm() <= tolerance)
+
+    def is_causal(self) -> bool:
+        return self.close(*self.expected[:2, : self.prompt_length])
+
+    def scores_exactly(self) -> bool:
+        hidden, paths = self.model.hidden_states(self.rows)
+        logits = self.model.logits(hidden[self.model.on_device(np.concatenate(paths))])
+        return self.close(logits, self.expected.flatten(0, 1))
+
+    def head_is_all(self) -> bool:
+        """Whether the logits are the head's output as it is. Large inputs bring out even a high cap."""
+        hidden = self.model.hidden_states(self.rows)[0][:2] * 64
+        self.model.head_kind = "direct"
+        direct = self.model.logits(hidden)
+        self.model.head_kind = "replayed"
+        return torch.equal(direct, self.model.logits(hidden))
+
+    def decodes_exactly(self, decoder: Decoder[Continuation]) -> bool:
+        prompts = [row[: self.prompt_length] for row in self.rows]
+        sequences = [Continuation(prompt, str(prompt), REPLY_LENGTH) for prompt in prompts]
+        logits = [decoder.start(sequences)]
+        for position in range(self.prompt_length, len(self.rows[0])):
+            for sequence, row in zip(sequences, self.rows, strict=True):
+                sequence.token_ids.append(int(row[position]))
+            logits.append(decoder.advance())
+        return self.close(torch.stack(logits, dim=1), self.expected[:, self.prompt_length - 1 :])
+
+
+def _holds(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except Exception:  # a model may reject a shortcut in any way; the plain path remains
+        logger.debug("A probe failed.", exc_info=True)
+        return False
+
+
+def _obstacle_to_sharing(model: CausalLM) -> str | None:
+    """What rules sharing out although a short probe, or one in bf16, might not show it."""
+    architecture = model.architecture
+    if "position_ids" not in inspect.signature(model.module.forward).parameters:
+        return "it takes no position ids"
+    if not model.module._can_set_attn_implementation():
+        return "its attention cannot be replaced"
+    if (
+        model.module._is_stateful
+        or set(getattr(architecture, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES
+    ):
+        return "it has layers other than attention that mix tokens"
+    if model.rope_switch:
+        return (
+            f"its position encoding changes past {model.rope_switch} tokens (a lower max_seq_len avoids that)"
+        )
+    if getattr(architecture, "attn_temperature_tuning", False):
+        return "it scales attention by a token's place in the batch"
+    return None
+
+
+def _try_sharing(probe: _Probe, *, for_sampling: bool) -> bool:
+    model = probe.model
+    native = model.module.config._attn_implementation
+    model.module.set_attn_implementation(IMPLEMENTATION)
+    model.shares_prompts = True
+    decoder: SharedDecoder[Continuation] = SharedDecoder(model)
+    if _holds(probe.scores_exactly) and (not for_sampling or _holds(lambda: probe.decodes_exactly(decoder))):
+        # Prompts and replies each have a bank.
+        model.cache_bytes_per_token = sum(storage[0, :, 0].nbytes for storage in decoder.storage) // 2
+        return True
+    model.module.set_attn_implementation(native)
+    model.shares_prompts = False
+    return False
+
+
+@torch.no_grad()
+def choose_paths(model: CausalLM, *, for_sampling: bool) -> None:
+    name = model.config.model_name
+    try:
+        probe = _Probe(model)
+    except Exception as error:
+        raise ModelError(f"model_name={name!r} cannot run on token ids alone: {error}") from error
+    if not probe.expected.isfinite().all():
+        raise ModelError(f"model_name={name!r} gives NaN or infinite logits. Check its weights.")
+    if not probe.is_causal():
+        raise ModelError(f"model_name={name!r} lets tokens see later ones. Use a causal language model.")
+
+    model.head_kind = "replayed"
+    if not _holds(probe.scores_exactly):
+        model.head_kind = "none"
+    else:
+        model.head_kind = "direct" if _holds(probe.head_is_all) else "replayed"
+
+    obstacle = _obstacle_to_sharing(model)
+    if obstacle is None and _try_sharing(probe, for_sampling=for_sampling):
+        return
+    logger.warning(
+        "%s takes the slower plain path, without prompt sharing, because %s.",
+        name,
+        obstacle or "sharing does not reproduce its forward pass",
+    )
+    if for_sampling:
+        for model.cache_argument in ("past_key_values", "cache_params", None):
+            if _holds(lambda: probe.decodes_exactly(PlainDecoder(model))):
+                break

@@ -1,0 +1,107 @@
+"""Log-probs of a batch's targets, with logits made a bounded chunk at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from arctic_core.batch import Batch
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.engine.resident import Resident
+from arctic_core.samples import Floats, Ints
+
+LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    rows: list[Ints]
+    positions: list[Ints]
+    """For each row, the positions of its targets."""
+    targets: Ints
+    """The batch's numbers for those targets."""
+    labels: Ints
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Some hidden states and the targets that they predict. Rows with a shared prefix share states."""
+
+    states: slice
+    targets: Ints
+    state_of_target: Tensor
+    labels: Tensor
+
+
+class Scorer(Resident):
+    """By itself, the frozen reference model."""
+
+    def __init__(self, config: ArcticRLClientConfig, device: torch.device) -> None:
+        super().__init__(config, device, for_sampling=False)
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, temperature: float, entropy: bool) -> tuple[Floats, Floats | None]:
+        """Each target's log-prob and, if asked, the entropy of the distribution that predicts it."""
+        self.wake()
+        scores = torch.zeros(2, batch.num_targets, device=self.model.device)
+        for micro_batch in self._micro_batches(batch):
+            states, chunks = self._predicting_states(micro_batch)
+            for chunk in chunks:
+                scored = self._score(states[chunk.states], chunk, temperature, entropy)
+                scores[: len(scored), self.model.on_device(chunk.targets)] = torch.stack(
+                    list(scored.values())
+                )
+        logprobs, entropies = scores.cpu().numpy()
+        return logprobs, entropies if entropy else None
+
+    def _micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
+        rows, positions, lengths = [], [], []
+        for token_ids, mask in zip(batch.rows(batch.token_ids), batch.rows(batch.loss_mask), strict=True):
+            if mask.any():
+                positions.append(np.flatnonzero(mask))
+                lengths.append(len(token_ids))
+                # Tokens from the last target on predict nothing, but they do count for LongRoPE.
+                whole = self.model.past_rope_switch(len(token_ids))
+                rows.append(token_ids if whole else token_ids[: positions[-1][-1]])
+        labels = batch.token_ids[batch.loss_mask]
+        bounds = np.cumsum([0, *map(len, positions)])
+        for indices in self.model.micro_batches(rows, lengths):
+            targets = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in indices])
+            yield MicroBatch(
+                [rows[i] for i in indices], [positions[i] for i in indices], targets, labels[targets]
+            )
+
+    def _predicting_states(self, micro_batch: MicroBatch) -> tuple[Tensor, list[Chunk]]:
+        hidden, paths = self.model.hidden_states(micro_batch.rows)
+        # The one shift: the state at a position predicts the token at the next.
+        sources = np.concatenate(
+            [path[at - 1] for path, at in zip(paths, micro_batch.positions, strict=True)]
+        )
+        needed, state_of_target = np.unique(sources, return_inverse=True)
+        order = np.argsort(state_of_target, kind="stable")
+        num_chunks = -(-len(needed) * self.model.vocab_size // LOGITS_PER_CHUNK[self.model.device.type])
+        size = -(-len(needed) // num_chunks)
+        starts = range(0, len(needed), size)
+        members = np.split(order, np.searchsorted(state_of_target[order], starts[1:]))
+        chunks = [
+            Chunk(
+                slice(start, start + size),
+                micro_batch.targets[own],
+                self.model.on_device(state_of_target[own] - start),
+                self.model.on_device(micro_batch.labels[own]),
+            )
+            for start, own in zip(starts, members, strict=True)
+        ]
+        return hidden.index_select(0, self.model.on_device(needed)), chunks
+
+    def _score(self, states: Tensor, chunk: Chunk, temperature: float, entropy: bool) -> dict[str, Tensor]:
+        logits = self.model.logits(states)
+        distributions = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+        del logits
+        scored = {"logprobs": distributions[chunk.state_of_target, chunk.labels]}
+        if entropy:
+            finite = distributions.clamp(min=torch.finfo(distributions.dtype).min)  # 0 x -inf is NaN
+            scored["entropy"] = -torch.linalg.vecdot(finite.exp(), finite)[chunk.state_of_target]
+        return scored

@@ -1,0 +1,51 @@
+"""Every error that the library raises. Each also derives from the builtin that callers would catch."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class ArcticError(Exception):
+    """The root of all errors."""
+
+
+class ConfigError(ArcticError, ValueError):
+    """A setting is unknown, out of range or cannot be honoured."""
+
+
+class InputError(ArcticError, ValueError):
+    """An argument was refused before anything changed."""
+
+
+class ModelError(ArcticError, ValueError):
+    """The model cannot be found, loaded or run."""
+
+
+class CheckpointError(ArcticError, OSError):
+    """A checkpoint or export cannot be written or read."""
+
+
+class StateError(ArcticError, RuntimeError):
+    """The op makes no sense now: its job is missing, the client is closed, or there is no gradient."""
+
+
+class BackendError(ArcticError, RuntimeError):
+    """The backend failed, or cannot be reached."""
+
+
+class LossError(ArcticError, RuntimeError):
+    """The caller's loss function failed."""
+
+
+class DeadlineError(ArcticError, TimeoutError):
+    """An op outlived its deadline. It may still take effect."""
+
+
+class PluginError(ArcticError, RuntimeError):
+    """A plugin cannot be loaded or breaks its contract."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The remedy for a name that is not among `known`."""
+    choices = sorted(known)
+    close = difflib.get_close_matches(name.lower(), choices, n=1)
+    return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(choices)}."

@@ -1,0 +1,131 @@
+"""The one extension mechanism: pluggy hooks, found through the `arctic_rl` entry-point group."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, TypeVar
+
+import pluggy
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ConfigError, InputError, PluginError, suggest
+from arctic_core.losses import Loss
+from arctic_core.transports.base import Op, Transport
+
+GROUP = "arctic_rl"
+hookspec = pluggy.HookspecMarker(GROUP)
+hookimpl = pluggy.HookimplMarker(GROUP)
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A value of `config.backend`, with its transport, or one for each `config.comm_protocol`."""
+
+    name: str
+    transport: type[Transport] | Mapping[str, type[Transport]]
+
+    def __post_init__(self) -> None:
+        transports = self.transport.values() if isinstance(self.transport, Mapping) else [self.transport]
+        for transport in transports:
+            missing = sorted(map(str, set(Op) - getattr(transport, "ops", set())))
+            if inspect.isabstract(transport):
+                missing += sorted(transport.__abstractmethods__)
+            if missing:
+                raise PluginError(
+                    f"{transport.__name__} of backend {self.name!r} lacks: {', '.join(missing)}."
+                )
+
+
+@dataclass(frozen=True)
+class Framework:
+    """An RL framework that `arctic-rl run` can launch."""
+
+    name: str
+    recipes: Path
+    """The folder of its recipes."""
+    command: Callable[[Mapping[str, Any], Sequence[str]], list[str]]
+    """Maps a recipe's settings and the user's `key=value` overrides to the framework's stock command."""
+
+
+class Hooks:
+    @hookspec
+    def arctic_rl_backends(self) -> Iterable[Backend]:
+        """The backends that this plugin adds."""
+        return ()
+
+    @hookspec
+    def arctic_rl_losses(self) -> Iterable[type[Loss]]:
+        """The losses that `fwd_bwd(loss=name)` should know."""
+        return ()
+
+    @hookspec
+    def arctic_rl_frameworks(self) -> Iterable[Framework]:
+        """The frameworks that this plugin adapts."""
+        return ()
+
+
+def _by_name(hook: pluggy.HookCaller) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for item in (item for items in hook() for item in items):
+        if found.setdefault(item.name, item) is not item:
+            raise PluginError(f"Two plugins give {hook.name} the name {item.name!r}. Remove one.")
+    return found
+
+
+def _register(manager: pluggy.PluginManager, name: str | None, load: Callable[[], object]) -> None:
+    plugin = None
+    try:
+        plugin = load()
+        manager.register(plugin, name)
+        manager.check_pending()
+        for hook in manager.get_hookcallers(plugin) or ():
+            _by_name(hook)
+    except Exception as error:
+        if plugin is not None and manager.is_registered(plugin):
+            manager.unregister(plugin)
+        raise PluginError(f"Plugin {name or plugin!r} was refused: {error}") from error
+
+
+@cache
+def _manager() -> pluggy.PluginManager:
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(Hooks)
+    for entry in entry_points(group=GROUP):
+        _register(manager, entry.name, entry.load)
+    return manager
+
+
+def register_plugin(plugin: object) -> Callable[[], object]:
+    """Register a module or object that has no entry point. Returns the function that removes it."""
+    if not _manager().is_registered(plugin):
+        _register(_manager(), None, lambda: plugin)
+    return lambda: _manager().unregister(plugin)
+
+
+def _pick(kind: str, name: str, known: Mapping[str, T], error: type[Exception]) -> T:
+    if name not in known:
+        raise error(f"Unknown {kind} {name!r}. {suggest(name, known)}")
+    return known[name]
+
+
+def find_transport(config: ArcticRLClientConfig) -> type[Transport]:
+    backend: Backend = _pick(
+        "backend", config.backend, _by_name(_manager().hook.arctic_rl_backends), ConfigError
+    )
+    if isinstance(backend.transport, Mapping):
+        return _pick("comm_protocol", config.comm_protocol, backend.transport, ConfigError)
+    return backend.transport
+
+
+def find_loss(name: str) -> Loss:
+    loss: type[Loss] = _pick("loss", name, _by_name(_manager().hook.arctic_rl_losses), InputError)
+    return loss()
+
+
+def frameworks() -> dict[str, Framework]:
+    return _by_name(_manager().hook.arctic_rl_frameworks)

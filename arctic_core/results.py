@@ -1,0 +1,63 @@
+"""What the ops return."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from arctic_core.samples import Floats
+
+
+@dataclass(frozen=True)
+class Generation:
+    token_ids: list[int]
+    """The sampled tokens, including the EOS or stop token that ended them."""
+    logprobs: list[float]
+    text: str | None
+    """None if the model has no tokenizer."""
+    finish_reason: Literal["stop", "length"]
+    weight_version: int
+    """How many optimizer steps the weights behind every one of these tokens had taken."""
+
+
+@dataclass(frozen=True)
+class ForwardResult:
+    logprobs: list[Floats]
+    entropies: list[Floats] | None = None
+
+
+@dataclass(frozen=True)
+class LossResult:
+    loss: float
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    grad_norm: float
+    """Before clipping."""
+    global_step: int
+    learning_rate: float
+    skipped: bool
+    """The gradient was not finite and was dropped. Weights, optimizer and `global_step` are unchanged."""
+
+
+@dataclass(frozen=True)
+class SyncResult:
+    weight_version: int
+
+
+@dataclass(frozen=True)
+class CheckpointResult:
+    path: str
+    global_step: int
+
+
+@dataclass(frozen=True)
+class WeightNorms:
+    training_norm: float
+    sampling_norm: float
+    mismatched: list[str]
+    """The tensors in which the sampler differs from the trainer."""
+
+    @property
+    def in_sync(self) -> bool:
+        return not self.mismatched

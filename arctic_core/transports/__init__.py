@@ -1,0 +1,1 @@
+"""Transports deliver requests to jobs and know no RL."""

@@ -1,0 +1,67 @@
+"""The engine in the caller's own process. Other processes on the machine attach through a private socket."""
+
+import asyncio
+import importlib
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.jobs import Role, ServerState
+from arctic_core.transports.base import Request
+from arctic_core.transports.local_socket import SocketClient, SocketServer
+from arctic_core.transports.onprem import OnPremTransport
+
+if TYPE_CHECKING:
+    from arctic_core.engine.jobs import Job
+
+
+class InProcessTransport(OnPremTransport):
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        super().__init__(config)
+        self._running: dict[Role, Job] = {}
+        self._thread: ThreadPoolExecutor | None = None
+        self._server: SocketServer | None = None
+        self._owner: SocketClient | None = None
+
+    async def _prepare(self) -> dict[str, str]:
+        self._engine = await asyncio.to_thread(importlib.import_module, "arctic_core.engine.jobs")
+        self._thread = self._engine.compute_thread(self.config)
+        # A socket's path is limited to about 100 bytes, which a custom temporary folder can exceed.
+        parent = min(tempfile.gettempdir(), "/tmp", key=len)
+        self._server = SocketServer(os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self.send)
+        return {"socket": self._server.path}
+
+    async def _start(self, role: Role) -> None:
+        starting = self._engine.start_job(role, self.config, self._thread, slot=len(self._running))
+        self._running[role] = await asyncio.wrap_future(starting)
+
+    async def _stop(self, role: Role) -> None:
+        self._running.pop(role, None)
+
+    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._running[role].call(method, **arguments))
+
+    async def _transfer_weights(self) -> int:
+        tensors, version = await self._call(Role.TRAINING, "weights")
+        await self._call(Role.SAMPLING, "load_weights", tensors=tensors, version=version)
+        return int(version)
+
+    async def share(self) -> None:
+        if self._server is not None:
+            await self._server.listen()
+
+    async def attach(self, state: ServerState) -> None:
+        self._owner = await SocketClient.connect(self._address(state, "socket"))
+
+    async def send(self, request: Request) -> Any:
+        return await (super().send(request) if self._owner is None else self._owner.send(request))
+
+    async def close(self) -> None:
+        for connection in (self._server, self._owner):
+            if connection is not None:
+                await connection.close()
+        await super().close()
+        if self._thread is not None:
+            self._thread.shutdown(wait=False, cancel_futures=True)

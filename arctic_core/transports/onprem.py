@@ -1,0 +1,132 @@
+"""What the transports to our own engine share: the life of the jobs, and the ops that span two of them."""
+
+import asyncio
+import importlib.util
+import os
+import uuid
+from abc import abstractmethod
+from typing import Any, ClassVar
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import CheckpointError, ConfigError, StateError
+from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.results import CheckpointResult, SyncResult, WeightNorms
+from arctic_core.transports.base import Op, Request, Transport
+
+
+class OnPremTransport(Transport):
+    ops = frozenset(Op)
+    required_modules: ClassVar[tuple[str, ...]] = ("torch", "transformers", "psutil")
+
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        if missing := [name for name in self.required_modules if importlib.util.find_spec(name) is None]:
+            raise ConfigError(f"backend='onprem' needs {', '.join(missing)}. Install arctic-plugins[onprem].")
+        if config.backend_options:
+            raise ConfigError(
+                f"backend='onprem' takes no backend_options, got {sorted(config.backend_options)}."
+            )
+        for role in Role:
+            if config.num_workers(role) > 1:
+                raise ConfigError(
+                    f"{role}_gpus={config.num_workers(role)}, but the on-prem backend runs one worker per "
+                    "role. Set it to 1."
+                )
+        # Workers do not share the caller's working directory.
+        model = os.path.abspath(config.model_name) if os.path.isdir(config.model_name) else config.model_name
+        checkpoints = os.path.abspath(_local(config.checkpoint_path or "checkpoints"))
+        super().__init__(config.replace(model_name=model, checkpoint_path=checkpoints))
+        self.jobs = JobHandles()
+        self._owned: list[Role] = []
+        # Held from the start to the end of each training op, so that a sync or save sees one version.
+        self._training_lock = asyncio.Lock()
+
+    @abstractmethod
+    async def _prepare(self) -> dict[str, str]:
+        """Get ready to start jobs, and return their address."""
+
+    @abstractmethod
+    async def _start(self, role: Role) -> None: ...
+
+    @abstractmethod
+    async def _stop(self, role: Role) -> None:
+        """Also called for a job whose start failed."""
+
+    @abstractmethod
+    async def _call(self, role: Role, method: str, **arguments: Any) -> Any: ...
+
+    @abstractmethod
+    async def _transfer_weights(self) -> int:
+        """Copy the trainer's weights to the sampler, and return their version."""
+
+    async def create_jobs(self) -> ServerState:
+        suffix = uuid.uuid4().hex[:12]
+        self.jobs = JobHandles(**{role: f"{role}-{suffix}" for role in self.config.roles})
+        address = await self._prepare()
+        for role in self.config.roles:
+            self._owned.append(role)
+            await self._start(role)
+        found = [await self._ready(role) for role in self._owned]
+        capabilities = found[0].replace(shares_prompts=all(each.shares_prompts for each in found))
+        return ServerState(jobs=self.jobs, capabilities=capabilities, address=address)
+
+    async def _ready(self, role: Role) -> Capabilities:
+        """Wait for a job that `_start` left loading."""
+        capabilities: Capabilities = await self._call(role, "capabilities")
+        return capabilities
+
+    def _address(self, state: ServerState, key: str) -> str:
+        if key not in state.address:
+            raise ConfigError(
+                f"These jobs were not created with comm_protocol={self.config.comm_protocol!r}. "
+                "Attach with their owner's reconnect_config()."
+            )
+        return state.address[key]
+
+    async def close(self) -> None:
+        while self._owned:
+            await self._stop(self._owned.pop())
+
+    async def send(self, request: Request) -> Any:
+        role = next((role for role in Role if self.jobs.get(role) == request.job_id), None)
+        if role is None:
+            raise StateError(
+                f"There is no job {request.job_id!r} here. Attach with a fresh reconnect_config()."
+            )
+        if role is not Role.TRAINING:
+            return await self._call(role, request.op, **request.body)
+        if path := request.body.get("path"):
+            _local(path)
+        async with self._training_lock:
+            match request.op:
+                case Op.SYNC_WEIGHTS:
+                    return SyncResult(await self._transfer_weights())
+                case Op.WEIGHT_NORM:
+                    return await self._compare_weights()
+                case Op.SAVE_CHECKPOINT:
+                    state = await self._call(Role.SAMPLING, "random_state") if self.jobs.sampling else None
+                    return await self._call(role, request.op, sampler_state=state, **request.body)
+                case Op.LOAD_CHECKPOINT:
+                    return await self._load(request)
+            return await self._call(role, request.op, **request.body)
+
+    async def _compare_weights(self) -> WeightNorms:
+        sampling_norm, sampled = await self._call(Role.SAMPLING, "fingerprint")
+        dtypes = {name: dtype for name, (dtype, _) in sampled.items()}
+        training_norm, trained = await self._call(Role.TRAINING, "fingerprint", dtypes=dtypes)
+        mismatched = [name for name in trained | sampled if trained.get(name) != sampled.get(name)]
+        return WeightNorms(training_norm, sampling_norm, mismatched)
+
+    async def _load(self, request: Request) -> CheckpointResult:
+        result: CheckpointResult
+        result, sampler_state = await self._call(Role.TRAINING, request.op, **request.body)
+        if self.jobs.sampling:
+            await self._transfer_weights()
+            if sampler_state is not None:
+                await self._call(Role.SAMPLING, "set_random_state", state=sampler_state)
+        return result
+
+
+def _local(path: str) -> str:
+    if "://" in path:
+        raise CheckpointError(f"The on-prem backend reads and writes folders, not URLs such as {path!r}.")
+    return path

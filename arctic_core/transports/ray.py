@@ -1,0 +1,118 @@
+"""One Ray actor per job. Actors belong to the process that created them, so they end with it."""
+
+import asyncio
+from contextlib import ExitStack
+from typing import Any
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ArcticError, BackendError, ConfigError
+from arctic_core.jobs import Capabilities, Role, ServerState
+from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray_cluster import ray_connection
+from arctic_core.transports.ray_worker import RayWorker
+
+NAMESPACE = "arctic-rl"
+# Calls wait in the sampler's own queue, where they can be batched, rather than in Ray's.
+MAX_CONCURRENT_CALLS = 100_000
+
+
+class RayTransport(OnPremTransport):
+    required_modules = (*OnPremTransport.required_modules, "ray")
+
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        super().__init__(config)
+        self._actors: dict[Role, Any] = {}
+        self._starts: dict[Role, Any] = {}
+        self._connection = ExitStack()
+        self._connecting: asyncio.Task[None] | None = None
+
+    async def _connect(self, address: str | None) -> None:
+        # Shielded, and awaited again by `close`, because a thread cannot be cancelled half-way.
+        connect = asyncio.to_thread(self._connection.enter_context, ray_connection(address))
+        self._connecting = asyncio.create_task(connect)
+        await asyncio.shield(self._connecting)
+
+    async def _prepare(self) -> dict[str, str]:
+        await self._connect(None)
+        import ray
+
+        self._gpus_per_job = self._gpu_share(int(ray.cluster_resources().get("GPU", 0)))
+        return {"ray": ray.get_runtime_context().gcs_address}
+
+    def _gpu_share(self, num_gpus: int) -> float:
+        if self.config.device == "cuda" and not num_gpus:
+            raise ConfigError('device="cuda", but the Ray cluster has no GPU. Use device="auto" or "cpu".')
+        if self.config.device == "cpu" or not num_gpus:
+            return 0
+        jobs_per_gpu = -(-len(self.config.roles) // num_gpus)
+        return 100 // jobs_per_gpu / 100
+
+    async def _start(self, role: Role) -> None:
+        import ray
+
+        config = self.config if self._gpus_per_job else self.config.replace(device="cpu")
+        options: dict[str, Any] = {
+            "name": self.jobs.require(role),
+            "namespace": NAMESPACE,
+            "num_cpus": 0,  # the jobs take turns on the cores, and a reservation could starve the framework
+            "num_gpus": self._gpus_per_job,
+            "max_concurrency": MAX_CONCURRENT_CALLS,
+        }
+        actor: Any = ray.remote(RayWorker).options(**options).remote()
+        self._actors[role] = actor
+        self._starts[role] = actor.start.remote(role, config)
+
+    async def _ready(self, role: Role) -> Capabilities:
+        await self._reply(role, self._starts.pop(role))
+        return await super()._ready(role)
+
+    async def _stop(self, role: Role) -> None:
+        import ray
+
+        if role in self._actors:
+            await asyncio.to_thread(ray.kill, self._actors.pop(role))
+
+    async def _reply(self, role: Role, reference: Any) -> Any:
+        from ray.exceptions import RayActorError
+
+        try:
+            result = await reference
+        except RayActorError as error:
+            raise BackendError(
+                f"The {role} job {self.jobs.get(role)} is gone: its worker died or its owner ended. Create a "
+                f"new client and load a checkpoint. Ray said: {error}"
+            ) from error
+        if isinstance(result, ArcticError):
+            raise result
+        return result
+
+    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
+        return await self._reply(role, self._actors[role].call.remote(method, arguments))
+
+    async def _transfer_weights(self) -> int:
+        (snapshot,) = await self._reply(Role.TRAINING, self._actors[Role.TRAINING].publish_weights.remote())
+        return int(
+            await self._reply(Role.SAMPLING, self._actors[Role.SAMPLING].load_weights.remote(snapshot))
+        )
+
+    async def attach(self, state: ServerState) -> None:
+        await self._connect(self._address(state, "ray"))
+        import ray
+
+        self.jobs = state.jobs
+        for role in Role:
+            if (job_id := state.jobs.get(role)) is not None:
+                try:
+                    self._actors[role] = await asyncio.to_thread(ray.get_actor, job_id, NAMESPACE)
+                except ValueError as error:
+                    raise BackendError(
+                        f"This Ray cluster has no job {job_id}. Its owner has ended, or is on another cluster."
+                    ) from error
+
+    async def close(self) -> None:
+        if self._connecting is not None:
+            await asyncio.wait([self._connecting])
+        await super().close()
+        self._actors.clear()
+        self._starts.clear()
+        await asyncio.to_thread(self._connection.close)

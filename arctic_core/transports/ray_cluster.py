@@ -1,0 +1,99 @@
+"""Finds a Ray cluster, or starts a private one."""
+
+import json
+import os
+import site
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+_lock = threading.Lock()
+_num_users = 0
+_connection = ExitStack()
+
+
+def usable_cores() -> int:
+    """The cores to compute on. Ray gives its workers one thread unless they are told otherwise."""
+    import psutil
+    from ray._private.utils import get_num_cpus
+
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, int(get_num_cpus(True))))
+
+
+def existing_ray_address() -> str | None:
+    """The cluster that a plain `ray.init()` would join: `RAY_ADDRESS`, or one from `ray start`."""
+    from ray._private.utils import read_ray_address
+
+    address: str | None = os.environ.get("RAY_ADDRESS") or read_ray_address()
+    return None if address == "local" else address
+
+
+@contextmanager
+def private_ray_environment() -> Iterator[dict[str, str]]:
+    """Variables under which a new Ray listens on loopback only and contacts nobody.
+
+    Even with usage statistics off, Ray asks the cloud metadata addresses where it runs, unless it finds
+    `~/ray_bootstrap_config.yaml`. So Ray's own processes get a scratch home with that file, and its
+    workers get the real one back.
+    """
+    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
+    job.setdefault("runtime_env", {}).setdefault("env_vars", {}).setdefault("HOME", str(Path.home()))
+    with tempfile.TemporaryDirectory(prefix="arctic-ray-") as home:
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        yield {
+            "HOME": home,
+            "PYTHONUSERBASE": site.getuserbase(),
+            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
+        }
+
+
+@contextmanager
+def _environment(changes: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+def _start_private_ray() -> None:
+    import ray
+    from ray._private import ray_constants
+
+    # Ray read its loopback switch when it was imported, perhaps long before this.
+    allowed_clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
+    _connection.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", allowed_clusters)
+    with _environment(_connection.enter_context(private_ray_environment())):
+        ray.init(address="local", include_dashboard=False, logging_level="warning")
+
+
+@contextmanager
+def ray_connection(address: str | None = None) -> Iterator[None]:
+    """Keeps this process connected to Ray. A connection that the program made itself is left as it is."""
+    import ray
+
+    global _num_users
+    try:
+        with _lock:
+            _num_users += 1
+            if not ray.is_initialized():
+                if address := address or existing_ray_address():
+                    ray.init(address=address, logging_level="warning")
+                else:
+                    _start_private_ray()
+                _connection.callback(ray.shutdown)
+        yield
+    finally:
+        with _lock:
+            _num_users -= 1
+            if not _num_users:
+                _connection.close()

@@ -1,0 +1,1 @@
+"""Adapters that connect RL frameworks to the `arctic_core` client."""

@@ -1,0 +1,1 @@
+"""Runs stock verl on an `arctic_core` backend."""

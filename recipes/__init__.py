@@ -1,0 +1,1 @@
+"""The recipes that `arctic-rl run` knows by name, one folder per framework."""
