@@ -12,7 +12,7 @@ from arctic_core.config import ArcticRLClientConfig
 from arctic_core.engine.resident import Resident
 from arctic_core.samples import Floats, Ints
 
-LOGITS_PER_CHUNK = {"cpu": 1 << 24, "cuda": 1 << 28}
+LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
 
 
 @dataclass(frozen=True)

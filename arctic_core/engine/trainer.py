@@ -82,7 +82,8 @@ class Trainer(Scorer):
         return LossResult(totals.pop("loss", 0.0), totals | counts)
 
     def discard_gradients(self) -> None:
-        self._optimizer.zero_grad(set_to_none=True)
+        # Buffers that are freed and made again amid activations fragment the heap.
+        self._optimizer.zero_grad(set_to_none=False)
         self._has_gradient = self._gradient_is_partial = False
 
     def step(self, learning_rate: float | None) -> StepResult:
@@ -111,12 +112,16 @@ class Trainer(Scorer):
         return StepResult(norm, self.global_step, rate, skipped)
 
     def _gradients(self) -> list[Tensor]:
-        parameters = self._parameters.values()
-        if all(parameter.grad is None for parameter in parameters):
-            # Every token was masked. Momentum and weight decay act as they do on any zero gradient.
-            for parameter in parameters:
+        """A weight that has ever had a gradient has one at every step, if only zeros, also after a load."""
+        for parameter in self._optimizer.state:
+            if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return [parameter.grad for parameter in parameters if parameter.grad is not None]
+        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+
+    def empty_cache(self) -> None:
+        if not self._has_gradient:
+            self._optimizer.zero_grad(set_to_none=True)
+        super().empty_cache()
 
     def weights(self) -> tuple[dict[str, Tensor], int]:
         """The live tensors, which the next step changes, and their version."""
@@ -147,6 +152,7 @@ class Trainer(Scorer):
         for name, tensor in own.items():
             tensor.copy_(weights[name])
         self.discard_gradients()
+        self._optimizer.zero_grad(set_to_none=True)
         self._optimizer.state.clear()
         for parameter, state in moments.items():
             self._optimizer.state[parameter] = {
