@@ -48,7 +48,9 @@ def arithmetic(split: str) -> list[Problem]:
     random.Random(0).shuffle(pairs)
     splits = {"test": pairs[:NUM_HELD_OUT_PAIRS], "train": pairs[NUM_HELD_OUT_PAIRS:]}
     if split not in splits:
-        raise ConfigError(f"The arithmetic task has no split {split!r}. Use arithmetic:train or arithmetic:test.")
+        raise ConfigError(
+            f"The arithmetic task has no split {split!r}. Use arithmetic:train or arithmetic:test."
+        )
     ordered = [pair for a, b in splits[split] for pair in sorted({(a, b), (b, a)})]
     return [Problem(ARITHMETIC_INSTRUCTION, f"What is {a} + {b}?", str(a + b)) for a, b in ordered]
 

@@ -62,7 +62,12 @@ def arctic(work: Work, take_turn: Callable[[], None], protocol: str) -> None:
                 prompt, reply = prompts[index // work.group_size], replies[index]
                 pad, ones = [0] * len(prompt), np.ones(len(reply.token_ids))
                 samples.append(
-                    Sample(prompt + reply.token_ids, [*pad, *ones], [*pad, *ones * advantage], pad + reply.logprobs)
+                    Sample(
+                        prompt + reply.token_ids,
+                        [*pad, *ones],
+                        [*pad, *ones * advantage],
+                        pad + reply.logprobs,
+                    )
                 )
             client.fwd_bwd(samples)
             client.step().result()
@@ -194,7 +199,10 @@ def main() -> None:
         each = " ".join(f"{seconds:.1f}" for seconds in result.seconds)
         print(f"{name:18}{result.median_s:12.2f}{result.median_s / ours.median_s:10.2f}{peak:>10}   {each}")
     if all(getattr(options, key) == parser.get_default(key) for key in SHAPE_OPTIONS):
-        goals = {f"{ratio}x {peer}": results[peer].median_s >= ratio * ours.median_s for peer, ratio in TARGETS.items()}
+        goals = {
+            f"{ratio}x {peer}": results[peer].median_s >= ratio * ours.median_s
+            for peer, ratio in TARGETS.items()
+        }
         goals["no more memory than TRL"] = ours.peak_gib <= results["TRL"].peak_gib
         for goal, met in goals.items():
             print(f"{goal}: {'met' if met else 'MISSED'}")

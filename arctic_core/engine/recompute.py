@@ -42,7 +42,9 @@ def enable_recomputation(model: CausalLM) -> None:
         )
     width = getattr(model.architecture, "hidden_size", 1)
     bytes_per_token = max(1, len(layers)) * SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
-    max_kept_tokens = {True: 0, False: torch.inf, "auto": working_memory(model.device) / bytes_per_token}[setting]
+    max_kept_tokens = {True: 0, False: torch.inf, "auto": working_memory(model.device) / bytes_per_token}[
+        setting
+    ]
 
     def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():

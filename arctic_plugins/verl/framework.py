@@ -1,0 +1,58 @@
+"""Tells `arctic-rl run` how to launch verl. Nothing here imports verl."""
+
+import importlib.util
+import json
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from arctic_core import ConfigError, Framework, hookimpl
+
+
+@hookimpl
+def arctic_rl_frameworks() -> list[Framework]:
+    return [Framework("verl", Path(str(files("arctic_recipes") / "verl")), command)]
+
+
+def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Settings become overrides rather than a config file, because Hydra checks only overrides' keys."""
+    if importlib.util.find_spec("verl") is None:
+        raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
+    replaced = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    own = [f"{key}={_literal(value)}" for key, value in _flatten(settings) if key.lstrip("+") not in replaced]
+    return [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo", *own, *overrides]
+
+
+def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        # "+" marks a key that verl's config lacks, and Hydra wants it before the whole path.
+        name = str(key).lstrip("+")
+        path = f"++{prefix.lstrip('+')}{name}" if name != key else prefix + name
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{path}.")
+        else:
+            yield path, value
+
+
+def _literal(value: Any) -> str:
+    """The value in Hydra's override grammar."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    if value is None or isinstance(value, bool | int | float):
+        return json.dumps(value).replace("Infinity", "inf")
+    text = str(value)
+    if re.fullmatch(r"[A-Za-z/][\w/:.-]*", text, re.ASCII) and text.lower() not in (
+        "null",
+        "true",
+        "false",
+        "inf",
+        "nan",
+    ):
+        return text
+    # Inside quotes, backslashes are special only before a quote.
+    return '"' + re.sub(r'(\\*)("|\Z)', lambda match: match[1] * 2 + (match[2] and '\\"'), text) + '"'

@@ -1,0 +1,117 @@
+"""What verl asks of its actor and reference model, done through the client."""
+
+import json
+import os
+import shutil
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from verl.utils import tensordict_utils as tu
+from verl.utils.config import omega_conf_to_dataclass
+from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
+
+from arctic_core import ArcticRLClient, CheckpointError
+from arctic_plugins.verl.loss import ActorLoss
+from arctic_plugins.verl.tensors import response_samples, to_model_output
+
+STATE_FILE = "verl_state.json"
+STATE_VERSION = 1
+
+
+def _learning_rate(optim: Any, num_updates: int) -> float:
+    """From verl's own schedule, which advances once per batch and not per mini-batch."""
+    total, warmup = optim.total_training_steps, optim.lr_warmup_steps or 0
+    warmup = warmup if warmup > 0 else int(optim.lr_warmup_steps_ratio * total)
+    placeholder = torch.optim.SGD([torch.zeros(())], lr=optim.lr)
+    if optim.lr_scheduler_type == "cosine":
+        schedule = get_cosine_schedule_with_warmup(
+            placeholder,
+            warmup,
+            total,
+            optim.min_lr_ratio,
+            optim.num_cycles,
+            zero_indexed_step=optim.zero_indexed_step,
+        )
+    else:
+        schedule = get_constant_schedule_with_warmup(placeholder, warmup)
+    return float(optim.lr * schedule.lr_lambdas[0](num_updates))
+
+
+class Actor:
+    def __init__(self, config: DictConfig, client: ArcticRLClient) -> None:
+        """`config` is `actor_rollout_ref.actor`, once verl knows the number of training steps."""
+        self._config = omega_conf_to_dataclass(config)
+        self._client = client
+        self._loss = ActorLoss(self._config)
+        self._num_updates = 0
+        self._saved: list[Path] = []
+        self._num_to_keep: int | None = None
+
+    def log_probs(self, data: TensorDict, *, reference: bool) -> TensorDict:
+        entropy = bool(tu.get(data, "calculate_entropy", False))
+        scored = self._client.fwd_no_grad(
+            response_samples(data), tu.get(data, "temperature"), reference, entropy=entropy
+        ).result()
+        columns = {"log_probs": scored.logprobs, "entropy": scored.entropies}
+        return tu.get_tensordict(
+            {name: to_model_output(rows) for name, rows in columns.items() if rows is not None}
+        )
+
+    def update(self, data: TensorDict) -> TensorDict:
+        """One optimizer step for each mini-batch of each epoch."""
+        rate = _learning_rate(self._config.optim, self._num_updates)
+        options = {
+            key: tu.pop(data, key) for key in ("mini_batch_size", "epochs", "seed", "dataloader_kwargs")
+        }
+        metrics: defaultdict[str, list[float]] = defaultdict(list)
+        for mini_batch in tu.make_iterator(data, **options):
+            values = self._loss.backward(self._client, mini_batch)
+            step = self._client.step(rate).result()
+            for name, value in (
+                values | {"grad_norm": step.grad_norm, "skipped_steps": step.skipped}
+            ).items():
+                metrics[name].append(float(value))
+        self._num_updates += 1
+        metrics["skipped_steps"] = [sum(metrics["skipped_steps"])]
+        metrics["lr"] = [
+            _learning_rate(self._config.optim, self._num_updates)
+        ]  # the next one, as verl logs it
+        metrics["mfu"] = [float("nan")]  # verl insists on the key, but the backend's peak rate is unknown
+        return tu.get_tensordict({}, {"metrics": dict(metrics)})
+
+    def save(self, path: str, num_to_keep: int | None) -> None:
+        folder = Path(path).absolute()
+        self._client.save_checkpoint(folder).result()
+        if "hf_model" in self._config.checkpoint.save_contents:
+            shutil.rmtree(folder / "huggingface", ignore_errors=True)
+            self._client.export_hf(folder / "huggingface").result()
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = folder / f"{STATE_FILE}.tmp"
+        draft.write_text(json.dumps({"format_version": STATE_VERSION, "num_updates": self._num_updates}))
+        os.replace(draft, folder / STATE_FILE)
+        self._saved = [*(saved for saved in self._saved if saved != folder), folder]
+        self._num_to_keep = num_to_keep
+
+    def prune(self) -> None:
+        """Remove this run's surplus checkpoints. Call it only once verl has recorded the newest as latest."""
+        while self._num_to_keep and 0 < self._num_to_keep < len(self._saved):
+            shutil.rmtree(self._saved.pop(0), ignore_errors=True)
+
+    def load(self, path: str) -> None:
+        folder = Path(path).absolute()
+        try:
+            state = json.loads((folder / STATE_FILE).read_bytes())
+        except (OSError, ValueError) as error:
+            raise CheckpointError(
+                f"{folder} is not a whole checkpoint of the Arctic backend: {error}. To start afresh, change "
+                "trainer.default_local_dir or set trainer.resume_mode=disable."
+            ) from error
+        if state["format_version"] != STATE_VERSION:
+            raise CheckpointError(f"{folder} was written by a newer release. Upgrade arctic-plugins.")
+        contents = self._config.checkpoint.load_contents
+        self._client.load_checkpoint(folder, weights_only="optimizer" not in contents).result()
+        self._num_updates = state["num_updates"] if "extra" in contents else 0

@@ -1,0 +1,38 @@
+"""verl's `RemoteBackend` contract, over the client."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any, Self
+
+from omegaconf import DictConfig
+
+from arctic_core import ArcticRLClient, create_arctic_rl_client
+from arctic_plugins.verl.settings import client_config
+
+
+class ArcticBackend:
+    """The trainer creates one, which owns the jobs. The forwarder and the rollout server attach to it."""
+
+    def __init__(self, client: ArcticRLClient) -> None:
+        self.client = client
+
+    @classmethod
+    def from_config(cls, main_config: DictConfig, *, handle: dict[str, Any] | None = None) -> Self:
+        return cls(
+            create_arctic_rl_client(client_config(main_config) if handle is None else handle["config"])
+        )
+
+    def reconnect_handle(self) -> dict[str, Any]:
+        return {"config": self.client.reconnect_config()}
+
+    def requires_single_forwarder(self) -> bool:
+        return True
+
+    async def update_weights(self) -> dict[str, Any]:
+        return asdict(await self.client.sync_weights())
+
+    async def save_checkpoint(self, path: str | None = None) -> dict[str, Any]:
+        return asdict(await self.client.save_checkpoint(path))
+
+    async def destroy(self) -> None:
+        await asyncio.to_thread(self.client.shutdown)

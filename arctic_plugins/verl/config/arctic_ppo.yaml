@@ -1,0 +1,5 @@
+# verl's PPO config with the Arctic backend selected.
+defaults:
+  - ppo_trainer
+  - remote_backend: arctic
+  - _self_

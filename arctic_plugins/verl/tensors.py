@@ -1,0 +1,47 @@
+"""Converts between verl's jagged tensors and `Sample`s.
+
+verl's per-token inputs cover the response only. Its model outputs cover the whole row and are shifted:
+slot `i` is about token `i + 1`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from tensordict import TensorDict
+from torch import Tensor
+from verl.utils import tensordict_utils as tu
+
+from arctic_core import InputError, Sample
+
+
+def to_samples(
+    data: TensorDict, mask: Sequence[Tensor], fields: Mapping[str, Sequence[Tensor]]
+) -> list[Sample]:
+    """`mask` and each of `fields` hold one response-long tensor per row."""
+    if any(tu.get(data, "multi_modal_inputs", ())):
+        raise InputError("The batch has images, video or audio, and the Arctic backend trains on text only.")
+    samples = []
+    for index, token_ids in enumerate(data["input_ids"].unbind()):
+        columns = {"loss_mask": mask, **fields}
+        arrays = {name: _after_prompt(rows[index], len(token_ids)) for name, rows in columns.items()}
+        samples.append(Sample(token_ids, **arrays))
+    return samples
+
+
+def response_samples(data: TensorDict) -> list[Sample]:
+    """Samples that score every response token, as verl's own engines do."""
+    return to_samples(data, [torch.ones(len(row)) for row in data["responses"].unbind()], {})
+
+
+def _after_prompt(values: Tensor, length: int) -> Any:
+    row = np.zeros(length, np.float32)
+    row[length - len(values) :] = values.detach().float().numpy()
+    return row
+
+
+def to_model_output(rows: Sequence[Any]) -> Tensor:
+    """Token-aligned arrays or tensors as one of verl's model outputs. Gradients pass through."""
+    shifted = [torch.as_tensor(row).roll(-1) for row in rows]
+    return torch.nested.as_nested_tensor(shifted, layout=torch.jagged)

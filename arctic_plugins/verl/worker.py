@@ -1,0 +1,61 @@
+"""The forwarder: stands where verl's GPU worker would, and holds no model."""
+
+import asyncio
+from typing import Any
+
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from verl.single_controller.base import Worker
+from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
+
+from arctic_plugins.verl.actor import Actor
+from arctic_plugins.verl.backend import ArcticBackend
+
+
+class ArcticWorker(Worker):
+    def __init__(
+        self, config: DictConfig, main_config: DictConfig, backend_handle: dict[str, Any], **_: Any
+    ) -> None:
+        super().__init__()
+        self._backend = ArcticBackend.from_config(main_config, handle=backend_handle)
+        self._actor = Actor(config.actor, self._backend.client)
+        for mesh in ("actor", "ref"):
+            self._register_dispatch_collect_info(mesh, dp_rank=0, is_collect=True)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def init_model(self) -> None:
+        """The backend has its models by the time that this worker can attach."""
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="actor"))
+    def compute_log_prob(self, data: TensorDict) -> TensorDict:
+        return self._actor.log_probs(data, reference=False)
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="ref"))
+    def compute_ref_log_prob(self, data: TensorDict) -> TensorDict:
+        return self._actor.log_probs(data, reference=True)
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="actor"))
+    def update_actor(self, data: TensorDict) -> TensorDict:
+        return self._actor.update(data)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    def update_weights(self, global_steps: int | None = None, mode: str | None = None) -> None:
+        asyncio.run(self._backend.update_weights())
+        # verl syncs right after it has marked a checkpoint as the latest, so older ones can go now.
+        self._actor.prune()
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(
+        self,
+        local_path: str,
+        hdfs_path: str | None = None,
+        global_step: int = 0,
+        max_ckpt_to_keep: int | None = None,
+    ) -> None:
+        self._actor.save(local_path, max_ckpt_to_keep)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_checkpoint(
+        self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
+    ) -> None:
+        self._actor.load(local_path)
