@@ -87,7 +87,9 @@ def _read_file(path: Path) -> list[dict[str, Any]]:
 
                 return list(parquet.read_table(path).to_pylist())
             case ".json":
-                return list(json.loads(path.read_text(encoding="utf-8-sig")))
+                if not isinstance(rows := json.loads(path.read_bytes()), list):
+                    raise ValueError("it must hold a list of objects")
+                return rows
             case ".jsonl":
                 with path.open(encoding="utf-8-sig") as lines:
                     return [_json_line(number, line) for number, line in enumerate(lines, 1) if line.strip()]

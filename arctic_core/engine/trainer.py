@@ -113,7 +113,8 @@ class Trainer(Scorer):
 
     def _gradients(self) -> list[Tensor]:
         """A weight that has ever had a gradient has one at every step, if only zeros, also after a load."""
-        for parameter in self._optimizer.state:
+        untouched = all(parameter.grad is None for parameter in self._parameters.values())
+        for parameter in self._optimizer.state or (self._parameters.values() if untouched else ()):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
         return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]

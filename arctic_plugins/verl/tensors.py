@@ -4,6 +4,7 @@ verl's per-token inputs cover the response only. Its model outputs cover the who
 slot `i` is about token `i + 1`.
 """
 
+import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -28,6 +29,18 @@ def to_samples(
         arrays = {name: _after_prompt(rows[index], len(token_ids)) for name, rows in columns.items()}
         samples.append(Sample(token_ids, **arrays))
     return samples
+
+
+def in_repeatable_order(data: TensorDict) -> TensorDict:
+    """verl lists rows as they finished, which differs between runs and scatters groups over mini-batches."""
+
+    def digest(tokens: Tensor) -> bytes:
+        return hashlib.blake2b(tokens.numpy().tobytes()).digest()
+
+    keys = list(
+        zip(map(digest, data["prompts"].unbind()), map(digest, data["responses"].unbind()), strict=True)
+    )
+    return tu.index_select_tensor_dict(data, sorted(range(len(keys)), key=keys.__getitem__))
 
 
 def response_samples(data: TensorDict) -> list[Sample]:

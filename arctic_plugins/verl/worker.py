@@ -10,6 +10,7 @@ from verl.single_controller.base.decorator import Dispatch, make_nd_compute_data
 
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.tensors import in_repeatable_order
 
 
 class ArcticWorker(Worker):
@@ -36,7 +37,7 @@ class ArcticWorker(Worker):
 
     @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="actor"))
     def update_actor(self, data: TensorDict) -> TensorDict:
-        return self._actor.update(data)
+        return self._actor.update(in_repeatable_order(data))
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
     def update_weights(self, global_steps: int | None = None, mode: str | None = None) -> None:

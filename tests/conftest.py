@@ -1,0 +1,70 @@
+import os
+import shutil
+import site
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+# Before anything imports Ray: keep it on loopback, off the cloud metadata addresses (which it asks unless
+# this file exists), and away from any cluster of the developer's.
+SCRATCH_HOME = Path(tempfile.mkdtemp(prefix="arctic-home-"))
+(SCRATCH_HOME / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+os.environ.update(
+    PYTHONUSERBASE=site.getuserbase(),
+    HOME=str(SCRATCH_HOME),
+    RAY_ADDRESS="local",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
+    GLOO_SOCKET_IFNAME="lo",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="disabled",
+    DO_NOT_TRACK="1",
+)
+
+
+def pytest_unconfigure():
+    shutil.rmtree(SCRATCH_HOME, ignore_errors=True)
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Builds a tiny random model, once for each set of arguments, and returns its folder."""
+    from tests.tiny_models import save_tiny_model
+
+    built = {}
+
+    def build(architecture="llama", **changes):
+        key = repr((architecture, changes))
+        if key not in built:
+            built[key] = save_tiny_model(tmp_path_factory.mktemp(architecture), architecture, **changes)
+        return built[key]
+
+    return build
+
+
+@pytest.fixture
+def make_client(tiny_model, tmp_path):
+    from arctic_core import create_arctic_rl_client
+
+    with ExitStack() as clients:
+
+        def make(model=None, **settings):
+            defaults = {
+                "model_name": model or tiny_model(),
+                "dtype": "float32",
+                "checkpoint_path": tmp_path / "checkpoints",
+                # With beta1 = 0 and no clipping, Adam's first moment is the last gradient.
+                "optimizer": {"lr": 1e-2, "betas": (0.0, 0.999), "max_grad_norm": None},
+            }
+            return clients.enter_context(create_arctic_rl_client(defaults | settings))
+
+        yield make
+
+
+@pytest.fixture
+def client(make_client):
+    return make_client()

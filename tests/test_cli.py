@@ -1,0 +1,102 @@
+import shlex
+import sys
+
+import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+
+from arctic_core import Framework, hookimpl, register_plugin
+from arctic_core.cli import main
+from arctic_plugins.verl.framework import command
+
+RECIPE = "framework: verl\ndata:\n  seed: 3\n  +apply_chat_template_kwargs: {think: false}\ntrainer:\n  lr: 1.0e-5\n"
+
+
+def printed_overrides(capsys, *arguments):
+    assert main(["run", "--dry-run", *map(str, arguments)]) == 0
+    words = shlex.split(capsys.readouterr().out.replace("\\\n", ""))
+    assert words[1:5] == ["-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo"]
+    return words[5:]
+
+
+def test_an_override_replaces_the_recipes_value(capsys):
+    overrides = printed_overrides(capsys, "verl/arithmetic", "data.seed=5")
+    assert [word for word in overrides if word.startswith("data.seed")] == ["data.seed=5"]
+    assert "remote_backend.backend=onprem" in overrides
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        RECIPE.encode(),
+        b"\xef\xbb\xbf" + RECIPE.replace("\n", "\r\n").encode(),
+        RECIPE.encode("utf-16"),
+        RECIPE.replace("1.0e-5", "1e-5").replace("verl", "VERL").encode(),
+    ],
+)
+def test_a_recipe_as_people_save_it(content, tmp_path, capsys):
+    (tmp_path / "mine.yaml").write_bytes(content)
+    expected = ["data.seed=3", "++data.apply_chat_template_kwargs.think=false", "trainer.lr=1e-05"]
+    assert printed_overrides(capsys, tmp_path / "mine.yaml") == expected
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "a b",
+        "1",
+        "1e5",
+        "true",
+        "null",
+        "",
+        "x,y",
+        "it's",
+        'say "hi"',
+        "C:\\dir\\",
+        'a\\"b',
+        "é=[1]",
+        "$(ls)",
+        "two\nlines",
+        1e-9,
+        None,
+        [1, "2", ["a,b"]],
+        {},
+    ],
+)
+def test_a_recipes_values_reach_hydra_unchanged(value):
+    parsed = OverridesParser.create().parse_override(command({"key": value}, [])[-1]).value()
+    assert (parsed, type(parsed)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("content", "arguments", "message"),
+    [
+        (None, ["verl/arithmetc"], "Did you mean 'verl/arithmetic'"),
+        (None, ["verl/arithmetic", "data.seed", "3"], "'data.seed' has no value"),
+        ("data: {}", [], "needs a line such as 'framework: verl'"),
+        ("framework: verl\ndata:\n\tseed: 1", [], "line 3"),
+        ("framework: verl\ndata: {a: 1}\ndata: {b: 1}", [], "'data' appears twice"),
+        ("- a", [], "must hold 'key: value' lines"),
+        ("framework: verl\na: &a [*a]", [], "Check its aliases"),
+    ],
+)
+def test_mistakes_are_named(content, arguments, message, tmp_path, capsys):
+    if content:
+        (tmp_path / "mine.yaml").write_text(content)
+    assert main(["run", *(arguments or [str(tmp_path / "mine.yaml")])]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_frameworks_exit_status_is_passed_on(tmp_path):
+    class Plugin:
+        @hookimpl
+        def arctic_rl_frameworks(self):
+            return [
+                Framework("exits", tmp_path, lambda settings, _: [sys.executable, "-c", settings["code"]])
+            ]
+
+    (tmp_path / "seven.yaml").write_text("framework: exits\ncode: raise SystemExit(7)")
+    unregister = register_plugin(Plugin())
+    try:
+        assert main(["run", "exits/seven"]) == 7
+    finally:
+        unregister()

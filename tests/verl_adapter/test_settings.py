@@ -1,0 +1,84 @@
+import asyncio
+import re
+
+import pytest
+from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
+
+from arctic_core import ConfigError, InputError
+from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.replica import RolloutServer
+from arctic_plugins.verl.settings import client_config
+
+
+def test_verls_settings_reach_the_client(verl_config):
+    config = client_config(
+        verl_config(
+            "actor_rollout_ref.actor.optim.betas=[0.8,0.9]",
+            "+actor_rollout_ref.actor.optim.override_optimizer_config={eps:1e-6}",
+            "remote_backend.comm_protocol=ray",
+            "+remote_backend.cpu_threads=3",
+            recipe="verl/gsm8k",
+        )
+    )
+    assert (config.optimizer.lr, config.optimizer.betas, config.optimizer.eps) == (2e-6, (0.8, 0.9), 1e-6)
+    assert (config.log_prob_gpus, config.max_seq_len, config.comm_protocol, config.cpu_threads) == (
+        1,
+        512,
+        "ray",
+        3,
+    )
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("critic.enable=true", "a critic"),
+        ("actor_rollout_ref.model.lora_rank=8", "lora_rank=8 (use 0)"),
+        ("+actor_rollout_ref.model.override_config.rope_theta=5", "override_config="),
+        ("actor_rollout_ref.actor.optim.optimizer=SGD", "optimizer=SGD (use AdamW)"),
+        ("+actor_rollout_ref.actor.optim.override_optimizer_config={amsgrad:true}", "amsgrad"),
+        ("actor_rollout_ref.rollout.temperature=0", "temperature=0"),
+        ("+remote_backend.sampling_gpu=1", "Did you mean 'sampling_gpus'"),
+        ("+remote_backend.optimizer.lr=1", "would contradict"),
+        ("remote_backend.log_prob_gpus=0", "KL needs the reference model"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused(override, message, verl_config):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        client_config(verl_config(override, recipe="verl/gsm8k"))
+
+
+def test_ray_gets_enough_cpus_unless_a_cluster_is_running(verl_config, monkeypatch):
+    config = verl_config("transfer_queue.backend.SimpleStorage.num_data_storage_units=200")
+    assert config.ray_kwargs.ray_init.num_cpus == 203
+    monkeypatch.setenv("RAY_ADDRESS", "127.0.0.1:6379")
+    assert config.ray_kwargs.ray_init.num_cpus is None
+
+
+def test_verl_is_unchanged_where_the_plugin_is_not_selected():
+    with initialize_config_module("verl.trainer.config", version_base=None):
+        config = compose("ppo_trainer")
+    assert "arctic" not in OmegaConf.to_yaml(config)
+
+
+def test_the_rollout_server_answers_as_verls_agent_loops_expect(verl_config):
+    config = verl_config("actor_rollout_ref.rollout.ignore_eos=true")
+    params = {"temperature": 1.0, "top_p": 1, "top_k": -1, "repetition_penalty": 1.0, "logprobs": True}
+
+    async def run():
+        backend = ArcticBackend.from_config(config)
+        server = RolloutServer(config, backend.reconnect_handle())
+        await server.set_global_steps(5)
+        full = await server.generate(
+            request_id="a", prompt_ids=[4, 5], sampling_params=params, image_data=None
+        )
+        assert (len(full.token_ids), len(full.log_probs), full.extra_fields) == (10, 10, {"global_steps": 5})
+        late = await server.generate(prompt_ids=[4] * 71, sampling_params=params | {"logprobs": False})
+        assert (len(late.token_ids), late.log_probs) == (3, None)
+        with pytest.raises(InputError, match="text only"):
+            await server.generate(prompt_ids=[4], sampling_params=params, image_data=["picture"])
+        for _ in range(2):
+            await backend.destroy()
+
+    asyncio.run(run())
