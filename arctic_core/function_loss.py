@@ -32,8 +32,8 @@ def linearize(
     except Exception as error:
         raise LossError(
             f"The loss function {getattr(function, '__name__', function)!r} failed: "
-            f"{type(error).__name__}: {error} It must map (samples, logprobs) to a scalar torch tensor with a "
-            "finite gradient in the log-probs, or to that and a dict of metrics."
+            f"{type(error).__name__}: {error} It must map (samples, logprobs) to a scalar torch tensor "
+            "with a finite gradient in the log-probs, or to that and a dict of metrics."
         ) from error
     return result, LINEAR_LOSS.batch(linear)
 

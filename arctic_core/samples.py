@@ -35,7 +35,7 @@ def _as_vector(name: str, values: Any) -> NDArray[Any]:
 def _frozen_copy(vector: NDArray[Any], dtype: type) -> NDArray[Any]:
     # Ops run after the call returns, so the caller's array must be free to change.
     with np.errstate(over="ignore"):
-        copy = vector.astype(dtype)
+        copy: NDArray[Any] = vector.astype(dtype)
     copy.flags.writeable = False
     return copy
 

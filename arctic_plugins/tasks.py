@@ -110,8 +110,8 @@ def _problem(source: str, number: int, row: Any) -> Problem:
     question, solution = cells.get("question"), cells.get("answer")
     if not isinstance(question, str) or not question.strip() or solution is None:
         raise ConfigError(
-            f"Row {number} of {source} needs a 'question' and an 'answer'; it has {sorted(cells)}. For a file "
-            "in the framework's own format, use the framework's own data loader."
+            f"Row {number} of {source} needs a 'question' and an 'answer'; it has {sorted(cells)}. "
+            "For a file in the framework's own format, use the framework's own data loader."
         )
     # GSM8K gives a worked solution, with the answer after "####".
     answer = str(solution).rpartition("####")[2].strip()

@@ -1,4 +1,4 @@
-"""Times contenders in turns, each in its own process, so that they share the machine's noise but not memory."""
+"""Times contenders in turns, each in its own process, so that they share noise but not memory."""
 
 import multiprocessing
 import resource

@@ -83,13 +83,11 @@ def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
             raise fault
         real(tensors, file)
 
-    with (
-        monkeypatch.context() as patch,
-        pytest.raises(CheckpointError if fault is not SystemExit else SystemExit),
-    ):  # noqa: PT012
+    with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save_file", fail_on_the_second_file)
-        store = checkpoints.CheckpointStore(client.config)
-        store.save(saved.path if over_the_old_one else None, {"model": {}, "optimizer": {}}, 2, None)
+        store, parts = checkpoints.CheckpointStore(client.config), {"model": {}, "optimizer": {}}
+        with pytest.raises(SystemExit if fault is SystemExit else CheckpointError):
+            store.save(saved.path if over_the_old_one else None, parts, 2, None)
     assert client.load_checkpoint().result() == saved
     reference.assert_same_state(reference.saved_state(client), state)
     client.save_checkpoint(saved.path).result()

@@ -8,7 +8,13 @@ from arctic_core import Framework, hookimpl, register_plugin
 from arctic_core.cli import main
 from arctic_plugins.verl.framework import command
 
-RECIPE = "framework: verl\ndata:\n  seed: 3\n  +apply_chat_template_kwargs: {think: false}\ntrainer:\n  lr: 1.0e-5\n"
+RECIPE = """framework: verl
+data:
+  seed: 3
+  +apply_chat_template_kwargs: {think: false}
+trainer:
+  lr: 1.0e-5
+"""
 
 
 def printed_overrides(capsys, *arguments):

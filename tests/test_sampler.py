@@ -130,7 +130,7 @@ def test_late_arrivals_join_within_the_cache_budget_and_change_no_sample(
     seed, architecture, make_client, tiny_model
 ):
     rng = np.random.default_rng(seed)
-    client = make_client(tiny_model(architecture), training_gpus=0)
+    client = make_client(tiny_model(architecture), training_gpus=0, max_seq_len=128)
     sampler = Sampler(
         client.config.replace(max_cache_tokens=900, max_concurrent_sequences=40), torch.device("cpu")
     )
@@ -165,10 +165,10 @@ def test_a_crowded_prompt_beside_many_lone_ones(client, model):
         np.testing.assert_allclose(reply.logprobs, reference.reply_logprobs(model, prompt, reply), atol=1e-4)
 
 
-def test_a_sequence_over_the_cache_budget_is_refused(make_client):
-    client = make_client(max_cache_tokens=64)
-    with pytest.raises(ConfigError, match="over max_cache_tokens=64"):
-        client.generate([PROMPT], {"max_tokens": 100}).result()
+def test_a_cache_budget_too_small_for_one_sequence_is_refused(make_client):
+    with pytest.raises(ConfigError, match=r"max_cache_tokens=64 is too small.*Raise it to 68"):
+        make_client(max_cache_tokens=64, max_seq_len=24)
+    client = make_client(max_cache_tokens=68, max_seq_len=24)
     assert len(client.generate([PROMPT], LONG | {"n": 5}).result()) == 5
 
 

@@ -1,4 +1,4 @@
-"""Shared prefixes: computed once, at a cost that follows the unique tokens, and without leaks between rows."""
+"""Shared prefixes: computed once, at a cost that follows the unique tokens, with no leak between rows."""
 
 import numpy as np
 import pytest

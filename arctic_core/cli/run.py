@@ -42,7 +42,9 @@ def run(options: argparse.Namespace) -> int:
         status = _wait_for(command, os.environ | for_ray | {SUMMARY_FILE_VARIABLE: str(summary)})
         if summary.exists():
             print(
-                f"\n{summary.read_text(encoding='utf-8')}\nTotal time:       {time.monotonic() - started:.0f} s"
+                f"\n{summary.read_text(encoding='utf-8')}",
+                f"Total time:       {time.monotonic() - started:.0f} s",
+                sep="\n",
             )
     return status
 

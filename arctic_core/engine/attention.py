@@ -39,7 +39,7 @@ class MaskRule:
     """The model's own rule for which positions a layer sees, such as a sliding window."""
 
     plan: "AttentionPlan"
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
     window: int | None
 
     def limits(self, length: int) -> bool:
@@ -47,7 +47,8 @@ class MaskRule:
         return self.function is not causal_mask_function and (self.window is None or length > self.window)
 
     def allows(self, query_positions: Tensor, key_positions: Tensor) -> Tensor:
-        return self.function(0, 0, query_positions, key_positions)
+        visible: Tensor = self.function(0, 0, query_positions, key_positions)
+        return visible
 
 
 class AttentionPlan(ABC):

@@ -111,7 +111,7 @@ def _write(folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Te
 
 
 class CheckpointStore:
-    """Saves and finds one run's checkpoints. A run's id is in their folder names, so runs can share a root."""
+    """Saves and finds one run's checkpoints. Folder names hold the run's id, so runs can share a root."""
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
         self._config = config
@@ -123,7 +123,7 @@ class CheckpointStore:
         path: str | None,
         parts: Mapping[str, Mapping[str, Tensor]],
         global_step: int,
-        sampler_state: Mapping[str, Any] | None,
+        sampler_state: dict[str, Any] | None,
     ) -> str:
         folder = Path(path) if path else self._root / f"step_{global_step}-{self._run_id}"
         manifest = Manifest(

@@ -63,9 +63,9 @@ def _prompt_capacity(prompt: Ints) -> int:
     return max(MIN_PROMPT_CAPACITY, capacity(len(prompt)))
 
 
-def shared_cache_tokens(prompt: Ints, max_tokens: int) -> int:
-    """What one sequence alone would take."""
-    return _prompt_capacity(prompt) + capacity(max_tokens)
+def one_sequence_cache_tokens(model: CausalLM) -> int:
+    """The most that one sequence can take, with its prompt and reply each rounded up to a capacity."""
+    return MIN_PROMPT_CAPACITY + model.max_seq_len * 3 // 2
 
 
 class SharedDecoder(Decoder[Row]):
@@ -207,8 +207,11 @@ class PlainDecoder(Decoder[Row]):
     def _feed(self, cohort: _Cohort[Row], token_ids: Ints) -> Tensor:
         argument = self.model.cache_argument
         caching = {"use_cache": True, argument: cohort.cache} if argument else {}
+        inputs = {"input_ids": self.model.on_device(token_ids)}
+        if cohort.cache is None:  # without a mask, a few architectures build no causal one
+            inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         with self.model.head_input(lambda hidden: hidden[:, -1:]):
-            output = self.model.run(input_ids=self.model.on_device(token_ids), **caching)
+            output = self.model.run(**inputs, **caching)
         cohort.cache = output[argument] if argument else None
         logits: Tensor = output.logits[:, -1]
         return logits.float()

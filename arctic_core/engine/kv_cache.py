@@ -90,10 +90,10 @@ class PrefillAttention(ForestAttention):
             indices = np.hstack(
                 [[np.full_like(path, slot), forest.positions[path], path] for slot, path in rows]
             )
-            self._writes.append((bank, *torch.as_tensor(indices, device=device)))
+            self._writes.append((bank, torch.as_tensor(indices, device=device)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
-        for bank, slots, positions, tokens in self._writes:
+        for bank, (slots, positions, tokens) in self._writes:
             for storage, states in zip(bank.layer(self._layer, key, value), (key, value), strict=True):
                 storage[slots, :, positions] = states[0].transpose(0, 1).index_select(0, tokens)
         self._layer += 1

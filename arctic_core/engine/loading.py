@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-from transformers.utils import logging
 from transformers.utils.hub import cached_file
 
 from arctic_core.config import ArcticRLClientConfig
@@ -16,12 +15,11 @@ DEFAULT_MAX_SEQ_LEN = 8192
 
 def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
     name, trusted = config.model_name, config.trust_remote_code
-    logging.disable_progress_bar()
     try:
         architecture = AutoConfig.from_pretrained(name, trust_remote_code=trusted)
         # transformers' SDPA path silently leaves out the cap on attention scores.
         capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-        module, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
             trust_remote_code=trusted,
@@ -33,6 +31,7 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
             f"Cannot load model_name={name!r}. Give the Hugging Face id or folder of a causal language "
             f"model. transformers said: {error}"
         ) from error
+    module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(
             f"model_name={name!r} has no weights for {', '.join(missing[:5])}, which would start out "
@@ -70,7 +69,8 @@ def max_seq_len(config: ArcticRLClientConfig, architecture: Any) -> int:
         return config.max_seq_len or DEFAULT_MAX_SEQ_LEN
     if config.max_seq_len and config.max_seq_len > limit:
         raise ConfigError(
-            f"max_seq_len={config.max_seq_len} is over the {limit} positions of {config.model_name!r}. Lower it."
+            f"max_seq_len={config.max_seq_len} is over the {limit} positions of "
+            f"{config.model_name!r}. Lower it."
         )
     return int(config.max_seq_len or limit)
 

@@ -57,7 +57,7 @@ def shared_batches(rows: Sequence[Ints], limit: int, enough: int) -> Iterator[li
 
 
 def padded_batches(rows: Sequence[Ints], limit: int, apart: Sequence[bool]) -> Iterator[list[int]]:
-    """Row numbers in micro-batches of at most `limit` padded tokens. Rows that differ in `apart` never meet."""
+    """Row numbers in micro-batches of at most `limit` padded tokens. `apart` splits the rows in two."""
     order = sorted(range(len(rows)), key=lambda index: (apart[index], -len(rows[index])))
     for _, side in groupby(order, key=lambda index: apart[index]):
         indices, start = list(side), 0

@@ -1,4 +1,4 @@
-"""Finds out at start-up which shortcuts are exact for a model, by comparing each with its plain forward pass."""
+"""Finds out at start-up which shortcuts are exact for a model, by comparing with its plain forward pass."""
 
 import inspect
 import logging
@@ -20,15 +20,17 @@ logger = logging.getLogger(__name__)
 TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 5e-2}
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 PROMPT_LENGTH, REPLY_LENGTH = 5, 3
+# A model's own cache can drift from its forward pass a little at each token.
+CACHED_REPLY_LENGTH = 16
 
 
 class _Probe:
     """Two rows that share a prompt and a third that does not, with the model's own logits for them."""
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, reply_length: int = REPLY_LENGTH) -> None:
         self.model = model
-        length = min(PROMPT_LENGTH + REPLY_LENGTH, model.max_seq_len, model.rope_switch or model.max_seq_len)
-        self.prompt_length = max(1, length - REPLY_LENGTH)
+        length = min(PROMPT_LENGTH + reply_length, model.max_seq_len, model.rope_switch or model.max_seq_len)
+        self.prompt_length = max(1, min(PROMPT_LENGTH, length - 1))
         # The middle of the vocabulary, because special tokens sit at its ends.
         tokens = np.random.default_rng(0).integers(
             model.vocab_size // 4, model.vocab_size * 3 // 4, (3, length)
@@ -59,14 +61,19 @@ class _Probe:
         return torch.equal(direct, self.model.logits(hidden))
 
     def decodes_exactly(self, decoder: Decoder[Continuation]) -> bool:
+        """The first row finishes one token early, so that dropping a row is tried too."""
+        length = len(self.rows[0])
         prompts = [row[: self.prompt_length] for row in self.rows]
-        sequences = [Continuation(prompt, str(prompt), REPLY_LENGTH) for prompt in prompts]
-        logits = [decoder.start(sequences)]
-        for position in range(self.prompt_length, len(self.rows[0])):
-            for sequence, row in zip(sequences, self.rows, strict=True):
-                sequence.token_ids.append(int(row[position]))
-            logits.append(decoder.advance())
-        return self.close(torch.stack(logits, dim=1), self.expected[:, self.prompt_length - 1 :])
+        rows = {Continuation(prompt, str(prompt), length): index for index, prompt in enumerate(prompts)}
+        found, expected = [decoder.start(list(rows))], [self.expected[:, self.prompt_length - 1]]
+        for position in range(self.prompt_length, length):
+            decoder.running[0].finished = position == length - 1
+            decoder.drop_finished(None)
+            for sequence in decoder.running:
+                sequence.token_ids.append(int(self.rows[rows[sequence]][position]))
+            found.append(decoder.advance())
+            expected.append(self.expected[[rows[sequence] for sequence in decoder.running], position])
+        return self.close(torch.cat(found), torch.cat(expected))
 
 
 def _holds(check: Callable[[], bool]) -> bool:
@@ -123,6 +130,10 @@ def choose_paths(model: CausalLM, *, for_sampling: bool) -> None:
     if not probe.expected.isfinite().all():
         raise ModelError(f"model_name={name!r} gives NaN or infinite logits. Check its weights.")
     if not probe.is_causal():
+        # A few architectures lose their causal mask on transformers' SDPA path alone.
+        model.module.set_attn_implementation("eager")
+        probe = _Probe(model)
+    if not probe.is_causal():
         raise ModelError(f"model_name={name!r} lets tokens see later ones. Use a causal language model.")
 
     model.head_kind = "replayed"
@@ -140,6 +151,7 @@ def choose_paths(model: CausalLM, *, for_sampling: bool) -> None:
         obstacle or "sharing does not reproduce its forward pass",
     )
     if for_sampling:
+        probe = _Probe(model, CACHED_REPLY_LENGTH)
         for model.cache_argument in ("past_key_values", "cache_params", None):
             if _holds(lambda: probe.decodes_exactly(PlainDecoder(model))):
                 break

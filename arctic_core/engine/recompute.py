@@ -38,7 +38,8 @@ def enable_recomputation(model: CausalLM) -> None:
     layers = [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
     if setting is True and not layers:
         raise ConfigError(
-            f'activation_checkpointing=True, but {model.config.model_name!r} marks no layers for it. Use "auto".'
+            f"activation_checkpointing=True, but {model.config.model_name!r} marks no layers for it. "
+            'Use "auto".'
         )
     width = getattr(model.architecture, "hidden_size", 1)
     bytes_per_token = max(1, len(layers)) * SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize

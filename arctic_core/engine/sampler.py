@@ -17,7 +17,7 @@ from arctic_core.engine.decoders import (
     Decoder,
     PlainDecoder,
     SharedDecoder,
-    shared_cache_tokens,
+    one_sequence_cache_tokens,
 )
 from arctic_core.engine.detokenizer import decode, text_up_to_stop
 from arctic_core.engine.devices import working_memory
@@ -64,6 +64,13 @@ class Sampler(Resident):
             for token in eos_token_ids(self.model.module, self.tokenizer)
             if token < self.model.vocab_size
         )
+        if config.max_cache_tokens and config.max_cache_tokens < (
+            needed := one_sequence_cache_tokens(self.model)
+        ):
+            raise ConfigError(
+                f"max_cache_tokens={config.max_cache_tokens} is too small for one sequence of max_seq_len="
+                f"{self.model.max_seq_len}. Raise it to {needed}, or lower max_seq_len."
+            )
         self._max_cache_tokens = config.max_cache_tokens or working_memory(device) // self._bytes_per_token()
         self._seed = config.seed
         self._times_asked: Counter[str] = Counter()
@@ -84,8 +91,6 @@ class Sampler(Resident):
 
     def submit(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
         self.wake()
-        for request in sequences:
-            self._check_fits(request)
         call = _Call(future, len(sequences), {})
         for index, request in enumerate(sequences):
             key, params = prompt_key(request.prompt), request.params
@@ -104,14 +109,6 @@ class Sampler(Resident):
             )
             self._waiting.setdefault(key, deque()).append(sequence)
         self._answer_if_done(call)
-
-    def _check_fits(self, request: SequenceRequest) -> None:
-        limit = self.config.max_cache_tokens
-        if limit and (needed := shared_cache_tokens(request.prompt, request.max_tokens)) > limit:
-            raise ConfigError(
-                f"A prompt of {len(request.prompt)} tokens with max_tokens={request.max_tokens} needs a cache "
-                f"of {needed} tokens, over max_cache_tokens={limit}. Raise that, or lower max_tokens."
-            )
 
     def _next_seed(self, key: str) -> int:
         # Counting per prompt makes a run repeatable whatever the order in which prompts arrive.

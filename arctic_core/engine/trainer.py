@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -128,7 +127,7 @@ class Trainer(Scorer):
         """The live tensors, which the next step changes, and their version."""
         return self.model.tensors(), self.global_step
 
-    def save_checkpoint(self, path: str | None, sampler_state: Mapping[str, Any] | None) -> CheckpointResult:
+    def save_checkpoint(self, path: str | None, sampler_state: dict[str, Any] | None) -> CheckpointResult:
         moments = {
             f"{name}/{key}": self._optimizer.state[parameter][key]
             for name, parameter in self._parameters.items()

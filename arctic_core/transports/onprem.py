@@ -117,8 +117,8 @@ class OnPremTransport(Transport):
         return WeightNorms(training_norm, sampling_norm, mismatched)
 
     async def _load(self, request: Request) -> CheckpointResult:
-        result: CheckpointResult
-        result, sampler_state = await self._call(Role.TRAINING, request.op, **request.body)
+        loaded: tuple[CheckpointResult, Any] = await self._call(Role.TRAINING, request.op, **request.body)
+        result, sampler_state = loaded
         if self.jobs.sampling:
             await self._transfer_weights()
             if sampler_state is not None:

@@ -1,11 +1,17 @@
 """One Ray actor per job. Actors belong to the process that created them, so they end with it."""
 
 import asyncio
+import os
+import threading
+from collections.abc import Callable
 from contextlib import ExitStack
+from functools import cache
+from queue import SimpleQueue
 from typing import Any
 
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.errors import ArcticError, BackendError, ConfigError
+from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Role, ServerState
 from arctic_core.transports.onprem import OnPremTransport
 from arctic_core.transports.ray_cluster import ray_connection
@@ -16,6 +22,32 @@ NAMESPACE = "arctic-rl"
 MAX_CONCURRENT_CALLS = 100_000
 
 
+@cache
+def _ray_thread_inbox(process_id: int) -> SimpleQueue[Callable[[], None]]:
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            inbox.get()()
+
+    threading.Thread(target=work, name="arctic-ray", daemon=True).start()
+    return inbox
+
+
+def _on_ray_thread(function: Callable[..., Any], *arguments: Any) -> OpFuture[Any]:
+    """Ray kills its processes when the thread that started them ends, as a pool's do before `atexit`."""
+    future: OpFuture[Any] = OpFuture()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    _ray_thread_inbox(os.getpid()).put(run)
+    return future
+
+
 class RayTransport(OnPremTransport):
     required_modules = (*OnPremTransport.required_modules, "ray")
 
@@ -24,13 +56,11 @@ class RayTransport(OnPremTransport):
         self._actors: dict[Role, Any] = {}
         self._starts: dict[Role, Any] = {}
         self._connection = ExitStack()
-        self._connecting: asyncio.Task[None] | None = None
+        self._connected = False
 
     async def _connect(self, address: str | None) -> None:
-        # Shielded, and awaited again by `close`, because a thread cannot be cancelled half-way.
-        connect = asyncio.to_thread(self._connection.enter_context, ray_connection(address))
-        self._connecting = asyncio.create_task(connect)
-        await asyncio.shield(self._connecting)
+        await _on_ray_thread(self._connection.enter_context, ray_connection(address))
+        self._connected = True
 
     async def _prepare(self) -> dict[str, str]:
         await self._connect(None)
@@ -70,7 +100,7 @@ class RayTransport(OnPremTransport):
         import ray
 
         if role in self._actors:
-            await asyncio.to_thread(ray.kill, self._actors.pop(role))
+            await _on_ray_thread(ray.kill, self._actors.pop(role))
 
     async def _reply(self, role: Role, reference: Any) -> Any:
         from ray.exceptions import RayActorError
@@ -106,13 +136,13 @@ class RayTransport(OnPremTransport):
                     self._actors[role] = await asyncio.to_thread(ray.get_actor, job_id, NAMESPACE)
                 except ValueError as error:
                     raise BackendError(
-                        f"This Ray cluster has no job {job_id}. Its owner has ended, or is on another cluster."
+                        f"This Ray cluster has no job {job_id}. Its owner has ended, or is elsewhere."
                     ) from error
 
     async def close(self) -> None:
-        if self._connecting is not None:
-            await asyncio.wait([self._connecting])
         await super().close()
         self._actors.clear()
         self._starts.clear()
-        await asyncio.to_thread(self._connection.close)
+        disconnecting = _on_ray_thread(self._connection.close)
+        if self._connected:  # otherwise `ray.init` may still be stuck on an address that does not answer
+            await disconnecting

@@ -1,6 +1,7 @@
 """Finds a Ray cluster, or starts a private one."""
 
 import json
+import logging
 import os
 import site
 import tempfile
@@ -73,7 +74,7 @@ def _start_private_ray() -> None:
     allowed_clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     _connection.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", allowed_clusters)
     with _environment(_connection.enter_context(private_ray_environment())):
-        ray.init(address="local", include_dashboard=False, logging_level="warning")
+        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
 
 
 @contextmanager
@@ -87,7 +88,7 @@ def ray_connection(address: str | None = None) -> Iterator[None]:
             _num_users += 1
             if not ray.is_initialized():
                 if address := address or existing_ray_address():
-                    ray.init(address=address, logging_level="warning")
+                    ray.init(address=address, logging_level=logging.WARNING)
                 else:
                     _start_private_ray()
                 _connection.callback(ray.shutdown)

@@ -46,8 +46,8 @@ class RayWorker:
         return [await asyncio.wrap_future(self._thread.submit(snapshot))]
 
     async def load_weights(self, snapshot: tuple[dict[str, Any], int]) -> Any:
-        import torch
+        from torch.utils.dlpack import from_dlpack
 
         arrays, version = snapshot
-        tensors = {name: torch.from_dlpack(array) for name, array in arrays.items()}
+        tensors = {name: from_dlpack(array) for name, array in arrays.items()}
         return await self.call("load_weights", {"tensors": tensors, "version": version})

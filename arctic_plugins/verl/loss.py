@@ -14,7 +14,7 @@ from verl.workers.utils.losses import ppo_loss
 from arctic_core import ArcticRLClient, ConfigError, PPOLoss, Sample
 from arctic_plugins.verl.tensors import response_samples, to_model_output, to_samples
 
-KL_ESTIMATORS = {
+KL_ESTIMATORS: dict[str, Any] = {
     "kl": "k1",
     "k1": "k1",
     "abs": "abs",

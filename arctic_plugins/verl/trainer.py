@@ -65,7 +65,10 @@ class ArcticTrainer(PPOTrainerSync):
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
         self._backend = ArcticBackend.from_config(self.config)
-        attachment = {"main_config": self.config, "backend_handle": self._backend.reconnect_handle()}
+        attachment: dict[str, Any] = {
+            "main_config": self.config,
+            "backend_handle": self._backend.reconnect_handle(),
+        }
 
         class AttachedWorker(ArcticWorker):
             def __init__(self, **keywords: Any) -> None:
@@ -76,7 +79,8 @@ class ArcticTrainer(PPOTrainerSync):
         )
         pools: Any = self.resource_pool_manager
         self.resource_pool_manager: Any = _ForwarderPools(pools.resource_pool_spec, pools.mapping)
-        RolloutReplicaRegistry.register(NAME, lambda: partial(ArcticReplica, **attachment))
+        attached_replica: Any = partial(ArcticReplica, **attachment)
+        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
 
     def init(self) -> None:
         try:
@@ -114,7 +118,8 @@ class ArcticTrainer(PPOTrainerSync):
         self._announce_weights()
 
     def _announce_weights(self) -> None:
-        for replica in self.llm_server_manager.get_replicas():
+        replicas: list[Any] = self.llm_server_manager.get_replicas()
+        for replica in replicas:
             asyncio.run(replica.set_global_steps(self.global_steps))
 
     def on_sample_end(self) -> None:
@@ -130,12 +135,11 @@ class ArcticTrainer(PPOTrainerSync):
                 'The cause is in the log above, after "Error in _run_prompt".'
             )
 
-    def _val_metrics_update(
-        self, sources: Any, uids: Any, values: dict[str, list[float]], *rest: Any, **keywords: Any
-    ) -> Any:
+    def _val_metrics_update(self, *arguments: Any, **keywords: Any) -> dict[str, float]:
         self._refuse_failed_rollouts("val")
-        self._rewards[self.global_steps] = statistics.fmean(values["reward"])
-        return super()._val_metrics_update(sources, uids, values, *rest, **keywords)
+        _, _, values_by_name, *_ = arguments
+        self._rewards[self.global_steps] = statistics.fmean(values_by_name["reward"])
+        return super()._val_metrics_update(*arguments, **keywords)
 
     def _save_checkpoint(self) -> None:
         super()._save_checkpoint()

@@ -1,0 +1,35 @@
+# `make train` and `make test` set up all that they need, inside this folder.
+UV := $(shell command -v uv || echo .tools/bin/uv)
+VENV := .venv
+RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
+
+.PHONY: train test lint setup constraints
+
+train: setup
+	$(VENV)/bin/arctic-rl run verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
+
+test: setup
+	$(VENV)/bin/pytest $(ARGS)
+
+lint: setup
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+setup: $(VENV)/.installed
+
+# Compiled bytecode halves the start of each of verl's processes.
+$(VENV)/.installed: pyproject.toml constraints/verl.txt | $(UV)
+	$(UV) venv --quiet --allow-existing $(VENV)
+	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints/verl.txt -e '.[verl]' --group dev
+	touch $@
+
+# From another folder, so that any Python will do, whatever .python-version asks of pyenv.
+.tools/bin/uv:
+	cd / && python3 -m venv "$(CURDIR)/.tools"
+	.tools/bin/pip install --quiet uv
+
+# Keeps the present pins where it can; pass ARGS=--upgrade to move them.
+constraints: | $(UV)
+	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
+		pyproject.toml --extra verl --group dev -o constraints/verl.txt $(ARGS)
