@@ -1,14 +1,15 @@
 # `make train` and `make test` set up all that they need, inside this folder.
 UV := $(shell command -v uv || echo .tools/bin/uv)
 VENV := .venv
+PEERS := .venv-peers
 RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: train test lint setup constraints
+.PHONY: train test lint setup peers constraints
 
 train: setup
 	$(VENV)/bin/arctic-rl run verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
-test: setup
+test: setup peers
 	$(VENV)/bin/pytest $(ARGS)
 
 lint: setup
@@ -24,12 +25,20 @@ $(VENV)/.installed: pyproject.toml constraints/verl.txt | $(UV)
 	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints/verl.txt -e '.[verl]' --group dev
 	touch $@
 
+peers: $(PEERS)/.installed
+
+$(PEERS)/.installed: pyproject.toml constraints/peers.txt | $(UV)
+	$(UV) venv --quiet --allow-existing $(PEERS)
+	$(UV) pip install --quiet --python $(PEERS) --compile-bytecode -c constraints/peers.txt --group peers
+	touch $@
+
 # From another folder, so that any Python will do, whatever .python-version asks of pyenv.
 .tools/bin/uv:
 	cd / && python3 -m venv "$(CURDIR)/.tools"
 	.tools/bin/pip install --quiet uv
 
 # Keeps the present pins where it can; pass ARGS=--upgrade to move them.
+COMPILE = $(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate $(ARGS)
 constraints: | $(UV)
-	$(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate \
-		pyproject.toml --extra verl --group dev -o constraints/verl.txt $(ARGS)
+	$(COMPILE) pyproject.toml --extra verl --group dev -o constraints/verl.txt
+	$(COMPILE) --group peers -o constraints/peers.txt

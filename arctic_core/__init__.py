@@ -2,7 +2,7 @@
 
 from arctic_core.batch import Batch
 from arctic_core.client import ArcticRLClient
-from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
+from arctic_core.config import ArcticRLClientConfig, CortexConfig, OptimizerConfig
 from arctic_core.errors import (
     ArcticError,
     BackendError,
@@ -12,12 +12,15 @@ from arctic_core.errors import (
     InputError,
     LossError,
     ModelError,
+    OutcomeUnknownError,
     PluginError,
     StateError,
+    UnsupportedError,
+    WireError,
 )
 from arctic_core.factory import create_arctic_rl_client
 from arctic_core.futures import OpFuture
-from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.plugins import Backend, Framework, hookimpl, register_plugin
 from arctic_core.results import (
@@ -46,8 +49,10 @@ __all__ = [
     "CheckpointError",
     "CheckpointResult",
     "ConfigError",
+    "CortexConfig",
     "CrossEntropyLoss",
     "DeadlineError",
+    "Feature",
     "ForwardResult",
     "Framework",
     "Generation",
@@ -60,6 +65,7 @@ __all__ = [
     "Op",
     "OpFuture",
     "OptimizerConfig",
+    "OutcomeUnknownError",
     "PPOLoss",
     "PluginError",
     "Request",
@@ -72,10 +78,13 @@ __all__ = [
     "StepResult",
     "SyncResult",
     "Transport",
+    "UnsupportedError",
     "WeightNorms",
+    "WireError",
     "create_arctic_rl_client",
     "existing_ray_address",
     "hookimpl",
     "register_plugin",
+    "scoring_features",
     "usable_cores",
 ]

@@ -1,6 +1,6 @@
 """Samples as they travel: a few flat arrays, with values for the unmasked tokens only."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
@@ -14,6 +14,31 @@ from arctic_core.samples import Floats, Ints, Sample
 def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
     """Concatenate arrays, of which there may be none."""
     return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
+
+
+def runs_within(
+    sizes: Sequence[int], max_total: int, max_count: int, *, padded: bool = False
+) -> Iterator[slice]:
+    """Consecutive runs under both limits. If `padded`, each item counts as much as its run's largest."""
+    start = total = largest = 0
+    for index, size in enumerate(sizes):
+        count = index - start + 1
+        total, largest = total + size, max(largest, size)
+        if count > 1 and (count > max_count or (count * largest if padded else total) > max_total):
+            yield slice(start, index)
+            start, total, largest = index, size, size
+    if sizes:
+        yield slice(start, len(sizes))
+
+
+def _shared_length(left: Ints, right: Ints) -> int:
+    length = min(len(left), len(right))
+    differs = left[:length] != right[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def shared_with_previous(rows: Sequence[Ints]) -> list[int]:
+    return [0, *(_shared_length(left, right) for left, right in pairwise(rows))]
 
 
 @dataclass(frozen=True)
@@ -39,6 +64,30 @@ class Batch:
     @property
     def num_targets(self) -> int:
         return int(np.count_nonzero(self.loss_mask))
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    @property
+    def target_offsets(self) -> Ints:
+        """Row `i` has the targets `target_offsets[i]` to `target_offsets[i + 1] - 1`."""
+        return np.searchsorted(np.flatnonzero(self.loss_mask), self.offsets)
+
+    def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
+        """The rows that have targets, like ones together, with the numbers of each part's targets."""
+        rows, masks, bounds = self.rows(self.token_ids), self.rows(self.loss_mask), self.target_offsets
+        order = sorted(np.flatnonzero(np.diff(bounds)).tolist(), key=lambda index: rows[index].tobytes())
+        for run in runs_within([len(rows[index]) for index in order], max_cells, max_rows, padded=padded):
+            chosen = order[run]
+            targets = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in chosen])
+            part = type(self)(
+                np.concatenate([rows[index] for index in chosen]),
+                np.concatenate([masks[index] for index in chosen]),
+                np.cumsum([0, *(len(rows[index]) for index in chosen)], dtype=np.int64),
+                {name: values[targets] for name, values in self.fields.items()},
+            )
+            yield part, targets
 
     def rows(self, flat: NDArray[Any]) -> list[NDArray[Any]]:
         return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]

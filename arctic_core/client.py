@@ -2,10 +2,8 @@
 
 import asyncio
 import atexit
-import math
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from numbers import Real
 from types import TracebackType
 from typing import Any, Self
 
@@ -18,7 +16,7 @@ from arctic_core.dispatch import Dispatcher
 from arctic_core.errors import InputError, StateError
 from arctic_core.function_loss import LINEAR_LOSS, LossFunction, linearize
 from arctic_core.futures import OpFuture, spawn
-from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import Loss
 from arctic_core.plugins import find_loss
 from arctic_core.results import (
@@ -30,7 +28,14 @@ from arctic_core.results import (
     SyncResult,
     WeightNorms,
 )
-from arctic_core.samples import Floats, Sample, as_token_ids, checked_samples
+from arctic_core.samples import (
+    Floats,
+    Sample,
+    as_token_ids,
+    checked_learning_rate,
+    checked_samples,
+    checked_temperature,
+)
 from arctic_core.sampling import SamplingParams, sequence_requests
 from arctic_core.transports.base import Op, Transport
 
@@ -60,7 +65,9 @@ class ArcticRLClient:
     ) -> OpFuture[list[Generation]]:
         """Sample `n` replies to each prompt from the last synced weights, in prompt order."""
         job_id = self.jobs.require(Role.SAMPLING, "generate")
-        sequences = sequence_requests(prompts, SamplingParams.parse(sampling_params), self.capabilities)
+        params = SamplingParams.parse(sampling_params)
+        self.capabilities.require(params.features)
+        sequences = sequence_requests(prompts, params, self.capabilities)
         return self._dispatcher.generate(job_id, sequences)
 
     def fwd_no_grad(
@@ -75,7 +82,8 @@ class ArcticRLClient:
         role = Role.LOG_PROB if reference_model else Role.TRAINING
         job_id = self.jobs.require(role, f"fwd_no_grad(reference_model={reference_model})")
         batch = Batch.of(checked_samples(samples, self.capabilities))
-        temperature = _checked_temperature(temperature)
+        temperature = checked_temperature(temperature)
+        self.capabilities.require(scoring_features(temperature, reference=reference_model, entropy=entropy))
         return self._dispatcher.ordered(lambda: self._forward(job_id, batch, temperature, entropy))
 
     def log_probs(
@@ -84,7 +92,8 @@ class ArcticRLClient:
         """The reference model's log-prob of each token of each completion, given its prompt."""
         job_id = self.jobs.require(Role.LOG_PROB, "log_probs")
         samples = checked_samples(_completion_samples(prompts, completions), self.capabilities)
-        temperature = _checked_temperature(temperature)
+        temperature = checked_temperature(temperature)
+        self.capabilities.require(scoring_features(temperature, reference=True))
 
         async def run() -> list[Floats]:
             scored = await self._forward(job_id, Batch.of(samples), temperature)
@@ -106,8 +115,10 @@ class ArcticRLClient:
         """Add the loss's gradient to what the next `step` applies."""
         job_id = self.jobs.require(Role.TRAINING, "fwd_bwd")
         rows = checked_samples(samples, self.capabilities)
-        temperature = _checked_temperature(temperature)
-        chosen = find_loss(loss) if isinstance(loss, str) else loss
+        temperature = checked_temperature(temperature)
+        chosen = find_loss(loss)() if isinstance(loss, str) else loss
+        entropy = isinstance(chosen, Loss) and chosen.needs_entropy
+        self.capabilities.require(scoring_features(temperature, entropy=entropy) - {Feature.SCORING})
 
         def backward(batch: Batch, loss: Loss) -> Awaitable[LossResult]:
             body = {"batch": batch, "loss": loss, "temperature": temperature}
@@ -140,8 +151,7 @@ class ArcticRLClient:
     def step(self, learning_rate: float | None = None) -> OpFuture[StepResult]:
         """Clip and apply the gradient. `learning_rate` replaces the schedule's for this step."""
         job_id = self.jobs.require(Role.TRAINING, "step")
-        if learning_rate is not None and not (_is_finite(learning_rate) and learning_rate >= 0):
-            raise InputError(f"learning_rate={learning_rate!r} must be a finite number, 0 or more.")
+        rate = checked_learning_rate(learning_rate)
 
         async def run() -> StepResult:
             if (fault := self._gradient_fault) is not None:
@@ -151,7 +161,6 @@ class ArcticRLClient:
                     f"No step was taken, because an earlier fwd_bwd failed: {fault} "
                     "The partial gradient is dropped; submit the whole batch again."
                 ) from fault
-            rate = None if learning_rate is None else float(learning_rate)
             result: StepResult = await self._dispatcher.send(Op.STEP, job_id, learning_rate=rate)
             return result
 
@@ -187,6 +196,10 @@ class ArcticRLClient:
             return result
 
         return self._dispatcher.ordered(run, barrier=True)
+
+    def delete_checkpoint(self, path: PathLike) -> OpFuture[None]:
+        """Delete the checkpoint at `path`, wherever the backend keeps it. Other files in its folder stay."""
+        return self._submit(Op.DELETE_CHECKPOINT, Role.TRAINING, path=_checked_path(path))
 
     def export_hf(self, path: PathLike) -> OpFuture[CheckpointResult]:
         """Write the model and tokenizer to a new or empty folder, for `from_pretrained`."""
@@ -256,16 +269,6 @@ class ArcticRLClient:
 
     def __reduce__(self) -> Any:
         raise StateError("A client cannot be pickled. Send reconnect_config() and create a client from it.")
-
-
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and math.isfinite(value)
-
-
-def _checked_temperature(temperature: float) -> float:
-    if not (_is_finite(temperature) and temperature > 0):
-        raise InputError(f"temperature={temperature!r} must be above 0. To score greedy samples, use 1.0.")
-    return float(temperature)
 
 
 def _checked_path(path: PathLike) -> str:

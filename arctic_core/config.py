@@ -2,10 +2,13 @@
 
 import math
 import os
+import re
 import warnings
 from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -15,7 +18,8 @@ from pydantic import (
     model_validator,
 )
 
-from arctic_core.jobs import Role, ServerState
+from arctic_core.errors import ConfigError
+from arctic_core.jobs import Feature, Role, ServerState
 from arctic_core.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
@@ -58,12 +62,63 @@ class OptimizerConfig(Settings):
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
 
 
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w{0,79}", name, re.ASCII):  # the value is not shown: it may be a token
+        raise ValueError("this must be the name of an environment variable, not the token itself.")
+    return name
+
+
+def _address(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if (
+        parts.scheme not in ("http", "https")
+        or not parts.hostname
+        or "@" in url
+        or parts.query
+        or parts.fragment
+    ):
+        raise ValueError("this must look like http://127.0.0.1:8000, with no password or query in it.")
+    return parts.geturl().rstrip("/")
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+with warnings.catch_warnings():
+    # The service calls it a schema, and so does a deprecated method of pydantic's.
+    warnings.filterwarnings("ignore", 'Field name "schema"')
+
+    class CortexConfig(Settings):
+        """Where Cortex Training is. It never holds a token, only where to find one."""
+
+        host: str | None = None
+        database: str | None = None
+        schema: str | None = None  # type: ignore[assignment]
+        endpoint: str | None = None
+        pat_env_var: Annotated[str, AfterValidator(_variable_name)] | None = None
+        base_url: Address | None = None
+        connection: str | None = None
+        hardware: (
+            Annotated[Literal["H200", "B200", "B300"], BeforeValidator(lambda name: str(name).upper())] | None
+        ) = None
+        idle_timeout_s: Annotated[int, Field(ge=300, le=604800)] = 1800
+
+        def __init__(self, /, **values: Any) -> None:
+            plain: dict[str, Any] = {}
+            for key, value in values.items():
+                name = key.removeprefix("cortex_")
+                if value is not None and plain.setdefault(name, value) != value:
+                    raise ConfigError(f"Both {name} and cortex_{name} are set, and differ. Keep one.")
+            super().__init__(**plain)
+
+
 class ArcticRLClientConfig(Settings):
     """What to train and where. `docs/configuration.md` describes each key."""
 
     model_name: PathText
     backend: str = "onprem"
     comm_protocol: str = "inprocess"
+    url: Address | None = None
+    cortex: CortexConfig = CortexConfig()
     backend_options: dict[str, Any] = Field(default_factory=dict, repr=False)
 
     training_gpus: NonNegativeInt = 1
@@ -75,6 +130,7 @@ class ArcticRLClientConfig(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    requires: frozenset[Feature] = frozenset()
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()
 
@@ -103,6 +159,12 @@ class ArcticRLClientConfig(Settings):
             raise ValueError(
                 "training_gpus, sampling_gpus and log_prob_gpus are all 0. Set at least one to 1."
             )
+        return self
+
+    @model_validator(mode="after")
+    def _url_goes_with_http(self) -> Self:
+        if self.backend == "onprem" and (self.comm_protocol == "http") != (self.url is not None):
+            raise ValueError('comm_protocol="http" and url= go together. Set both or neither.')
         return self
 
     def num_workers(self, role: Role) -> int:

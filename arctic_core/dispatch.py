@@ -18,8 +18,9 @@ from arctic_core.transports.base import Op, Request, Transport
 
 T = TypeVar("T")
 
-# Long enough for a loop of calls to land in one request, and small beside one decoding step.
+# A wave leaves once a window passes with no new call. The window is small beside one decoding step.
 GATHER_WINDOW_S = 0.002
+MAX_GATHER_WINDOWS = 50
 
 
 @dataclass
@@ -71,7 +72,11 @@ class Dispatcher:
 
         async def send_wave() -> list[Generation]:
             await settled(barrier)
-            await asyncio.sleep(GATHER_WINDOW_S)
+            for _ in range(MAX_GATHER_WINDOWS):
+                gathered = len(wave.sequences)
+                await asyncio.sleep(GATHER_WINDOW_S)
+                if len(wave.sequences) == gathered:
+                    break
             with self._lock:
                 if self._open_wave and self._open_wave[0] is wave:
                     self._open_wave = None

@@ -40,8 +40,27 @@ class DeadlineError(ArcticError, TimeoutError):
     """An op outlived its deadline. It may still take effect."""
 
 
+class OutcomeUnknownError(BackendError):
+    """The reply to a step was lost, and nothing shows whether the step was taken."""
+
+
+class UnsupportedError(ArcticError, NotImplementedError):
+    """This backend cannot do that exactly."""
+
+
+class WireError(ArcticError, ValueError):
+    """A frame is malformed or damaged, or a value cannot be put in one."""
+
+
 class PluginError(ArcticError, RuntimeError):
     """A plugin cannot be loaded or breaks its contract."""
+
+
+def portable(error: Exception) -> ArcticError:
+    """The error in a form that a process without the job's libraries can unpickle."""
+    if isinstance(error, ArcticError):
+        return error
+    return BackendError(f"The job failed: {type(error).__name__}: {error}")
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -37,7 +37,9 @@ async def _open(transport: Transport, existing: ServerState | None) -> ServerSta
     try:
         async with asyncio.timeout(config.startup_timeout_s):
             if existing is None:
-                return await transport.create_jobs()
+                state = await transport.create_jobs()
+                state.capabilities.require(config.requires)
+                return state
             await transport.attach(existing)
             return existing
     except ArcticError:

@@ -1,8 +1,9 @@
 """What a client knows about its jobs, in a form that can travel to another process."""
 
+from collections.abc import Set
 from enum import StrEnum
 
-from arctic_core.errors import StateError
+from arctic_core.errors import StateError, UnsupportedError
 from arctic_core.settings import Settings
 
 
@@ -35,6 +36,36 @@ class JobHandles(Settings):
         return job_id
 
 
+class Feature(StrEnum):
+    """What a backend may lack. Each value ends the sentence "This backend cannot ..."."""
+
+    SCORING = "score tokens with the policy"
+    ENTROPY = "compute entropy"
+    TRAINING_TEMPERATURE = "score or train at a temperature other than 1"
+    REFERENCE_TEMPERATURE = "score with the reference model at a temperature other than 1"
+    SAMPLING_TEMPERATURE = "report sampling log-probs at a temperature other than 1"
+    UNFILTERED_LOGPROBS = (
+        "report log-probs from before filters and penalties (pass logprobs_mode='processed')"
+    )
+    FILTERED_LOGPROBS = "report log-probs from after filters and penalties (pass logprobs_mode='tempered')"
+
+
+def scoring_features(temperature: float, *, reference: bool = False, entropy: bool = False) -> set[Feature]:
+    wanted = {
+        Feature.SCORING: not reference,
+        Feature.ENTROPY: entropy,
+        Feature.REFERENCE_TEMPERATURE if reference else Feature.TRAINING_TEMPERATURE: temperature != 1,
+    }
+    return {feature for feature, needed in wanted.items() if needed}
+
+
+def require_features(needed: Set[Feature], offered: Set[Feature]) -> None:
+    if missing := sorted(needed - offered):
+        raise UnsupportedError(
+            f"This backend cannot {', or '.join(missing)}. Change that setting, or use the onprem backend."
+        )
+
+
 class Capabilities(Settings):
     """The limits of the running jobs. The client checks input against them before it sends anything."""
 
@@ -43,6 +74,10 @@ class Capabilities(Settings):
     has_tokenizer: bool
     shares_prompts: bool
     """Whether a prefix common to several rows is computed once."""
+    features: frozenset[Feature] = frozenset(Feature)
+
+    def require(self, needed: Set[Feature]) -> None:
+        require_features(needed, self.features)
 
 
 class ServerState(Settings):

@@ -41,6 +41,10 @@ class Loss(Settings):
         return ()
 
     @property
+    def batch_fields(self) -> tuple[str, ...]:
+        return (*self.required_fields, "importance_weights", "weights")
+
+    @property
     def needs_entropy(self) -> bool:
         return False
 
@@ -53,6 +57,18 @@ class Loss(Settings):
         averaged over the tokens.
         """
 
+    def totals(
+        self, inputs: Mapping[str, "Tensor"], num_targets: int
+    ) -> tuple["Tensor", dict[str, "Tensor"]]:
+        """These tokens' share of the loss and of each metric, in a batch of `num_targets`."""
+        weights = inputs["weights"]
+        terms, metrics = self.token_terms(inputs)
+        shares = {
+            name: (values.detach().double() * (weights if is_loss_metric(name) else 1 / num_targets)).sum()
+            for name, values in {"loss": terms, **metrics}.items()
+        }
+        return (terms * weights).sum(), shares
+
     def batch(self, samples: Sequence[Sample]) -> Batch:
         """The samples with this loss's inputs, and its aggregation folded into `weights`."""
         for name in self.required_fields:
@@ -61,7 +77,7 @@ class Loss(Settings):
                     raise InputError(
                         f"The {self.name} loss needs {name}, and samples[{index}] has none. Set it."
                     )
-        names = (*self.required_fields, "importance_weights", "weights")
+        names = self.batch_fields
         fields = {name: join([_at_targets(sample, name) for sample in samples], np.float32) for name in names}
         fields["weights"] *= self._aggregation_weights(samples)
         return Batch.of(samples, fields)
@@ -78,6 +94,10 @@ class Loss(Settings):
         return np.repeat(1 / divisors[self.aggregation], counts).astype(np.float32)
 
 
+def is_loss_metric(name: str) -> bool:
+    return name == "loss" or name.endswith("_loss")
+
+
 def _at_targets(sample: Sample, name: str) -> Floats:
     values: Floats | None = getattr(sample, name)
     return (np.ones(len(sample), np.float32) if values is None else values)[sample.loss_mask]
@@ -90,6 +110,14 @@ class CrossEntropyLoss(Loss):
 
     def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
         return -inputs["logprobs"], {}
+
+
+class LinearLoss(CrossEntropyLoss):
+    """Carries another loss's derivative in its weights. Only its gradient means anything."""
+
+    name = "linear"
+
+    aggregation: Aggregation = "token-sum"
 
 
 class PPOLoss(Loss):

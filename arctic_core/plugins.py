@@ -122,9 +122,12 @@ def find_transport(config: ArcticRLClientConfig) -> type[Transport]:
     return backend.transport
 
 
-def find_loss(name: str) -> Loss:
-    loss: type[Loss] = _pick("loss", name, _by_name(_manager().hook.arctic_rl_losses), InputError)
-    return loss()
+def losses() -> dict[str, type[Loss]]:
+    return _by_name(_manager().hook.arctic_rl_losses)
+
+
+def find_loss(name: str) -> type[Loss]:
+    return _pick("loss", name, losses(), InputError)
 
 
 def frameworks() -> dict[str, Framework]:

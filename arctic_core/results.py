@@ -14,8 +14,8 @@ class Generation:
     text: str | None
     """None if the model has no tokenizer."""
     finish_reason: Literal["stop", "length"]
-    weight_version: int
-    """How many optimizer steps the weights behind every one of these tokens had taken."""
+    weight_version: int | None
+    """The optimizer steps behind the weights that drew these tokens. None where the backend cannot tell."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class LossResult:
 @dataclass(frozen=True)
 class StepResult:
     grad_norm: float
-    """Before clipping."""
+    """Before clipping. NaN, with `skipped` false, if the backend did not report it."""
     global_step: int
     learning_rate: float
     skipped: bool
@@ -42,7 +42,7 @@ class StepResult:
 
 @dataclass(frozen=True)
 class SyncResult:
-    weight_version: int
+    weight_version: int | None
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,9 @@
 """The one sample type. Entry `i` of every array is about token `i`; nothing is padded or shifted."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -139,3 +141,19 @@ def checked_samples(samples: Iterable[Sample], capabilities: Capabilities) -> li
             raise InputError(f"samples[{index}] is a {type(sample).__name__}. Build a Sample from it.")
         check_tokens(f"samples[{index}]", sample.token_ids, capabilities)
     return rows
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and math.isfinite(value)
+
+
+def checked_temperature(temperature: float) -> float:
+    if not (_is_finite(temperature) and temperature > 0):
+        raise InputError(f"temperature={temperature!r} must be above 0. To score greedy samples, use 1.0.")
+    return float(temperature)
+
+
+def checked_learning_rate(rate: float | None) -> float | None:
+    if rate is not None and not (_is_finite(rate) and rate >= 0):
+        raise InputError(f"learning_rate={rate!r} must be a finite number, 0 or more.")
+    return None if rate is None else float(rate)

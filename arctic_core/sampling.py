@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from arctic_core.errors import InputError
-from arctic_core.jobs import Capabilities
+from arctic_core.jobs import Capabilities, Feature
 from arctic_core.samples import Ints, as_token_ids, check_tokens
 from arctic_core.settings import Settings
 
@@ -56,6 +56,16 @@ class SamplingParams(Settings):
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens={self.min_tokens} is over max_tokens={self.max_tokens}. Lower it.")
         return self
+
+    @property
+    def features(self) -> set[Feature]:
+        """What a backend needs in order to report these log-probs."""
+        needed = {Feature.SAMPLING_TEMPERATURE} if self.temperature not in (0, 1) else set()
+        truncated = self.temperature and (self.top_p < 1 or self.top_k > 0 or self.min_p)
+        if truncated or self.min_tokens or self.repetition_penalty != 1:
+            processed = self.logprobs_mode == "processed"
+            needed.add(Feature.FILTERED_LOGPROBS if processed else Feature.UNFILTERED_LOGPROBS)
+        return needed
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
+import json
 import os
 import shutil
 import site
+import subprocess
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,6 +14,8 @@ import pytest
 SCRATCH_HOME = Path(tempfile.mkdtemp(prefix="arctic-home-"))
 (SCRATCH_HOME / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+for name in [name for name in os.environ if name.startswith(("CORTEX_", "SNOWFLAKE_", "ARCTIC_RL_"))]:
+    del os.environ[name]  # no test may reach a real account
 os.environ.update(
     PYTHONUSERBASE=site.getuserbase(),
     HOME=str(SCRATCH_HOME),
@@ -23,6 +27,7 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     WANDB_MODE="disabled",
     DO_NOT_TRACK="1",
+    CORTEX_TRAINING_DISABLE_TELEMETRY="1",
 )
 
 
@@ -68,3 +73,45 @@ def make_client(tiny_model, tmp_path):
 @pytest.fixture
 def client(make_client):
     return make_client()
+
+
+@pytest.fixture(scope="session")
+def own_server(tmp_path_factory):
+    from tests.servers import serving
+
+    with serving(tmp_path_factory.mktemp("own")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def cortex_server(tmp_path_factory):
+    from tests.servers import serving
+
+    with serving(tmp_path_factory.mktemp("cortex"), cortex_only=True) as server:
+        yield server
+
+
+@pytest.fixture(params=["own", "cortex"])
+def server(request):
+    return request.getfixturevalue(f"{request.param}_server")
+
+
+@pytest.fixture
+def quick_polls(monkeypatch):
+    """Ten polls a second would make tests of tiny models mostly waiting."""
+    monkeypatch.setattr("arctic_core.transports.http.polling.MIN_INTERVAL_S", 0.003)
+    monkeypatch.setattr("arctic_core.transports.http.rest.FIRST_BACKOFF_S", 0.002)
+
+
+@pytest.fixture
+def peer(tmp_path):
+    """Runs a script of `tests/peers` among the peers' packages, and returns what it prints as JSON."""
+    root = Path(__file__).parents[1]
+    python = root / ".venv-peers" / "bin" / "python"
+    assert python.exists(), "Run `make peers` first."
+
+    def run(script, *arguments):
+        command = [python, root / "tests" / "peers" / script, *map(str, arguments)]
+        return json.loads(subprocess.check_output(command, cwd=tmp_path, text=True).splitlines()[-1])
+
+    return run

@@ -9,6 +9,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from arctic_core import Sample
+from arctic_core.futures import spawn
+from arctic_core.transports.http.transport import HttpTransport
 from tests.tiny_models import VOCAB_SIZE
 
 
@@ -52,10 +54,15 @@ def gradient_of(loss, model):
 
 def saved_state(client):
     """The trainer's weights and optimizer state, read through a checkpoint so that any backend will do."""
-    with tempfile.TemporaryDirectory() as folder:
-        client.save_checkpoint(folder).result()
-        files = sorted(Path(folder).glob("*.safetensors"))
-        return {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(client.save_checkpoint(scratch).result().path)
+        if isinstance(client._transport, HttpTransport):
+            store, folder = client._transport._dialect.checkpoints, folder / "download"
+            spawn(store.download(store.find(scratch)[1], folder)).result()
+        files = sorted(folder.glob("*.safetensors"))
+        state = {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+        client.delete_checkpoint(scratch).result()
+        return state
 
 
 def last_gradient(client):

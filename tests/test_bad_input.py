@@ -22,7 +22,7 @@ from tests.tiny_models import VOCAB_SIZE
         ({"optimizer": {"lr": math.nan}}, "lr=nan.*finite"),
         ({"optimizer": {"schedule": "cosine"}}, "needs total_steps"),
         ({"backend": "onprm"}, "Unknown backend 'onprm'. Did you mean 'onprem'"),
-        ({"comm_protocol": "grpc"}, "Unknown comm_protocol 'grpc'. Choose from: .*inprocess, ray"),
+        ({"comm_protocol": "grpc"}, "Unknown comm_protocol 'grpc'. Choose from: http, inprocess, ray"),
         ({"dtype": "fp8"}, "dtype='fp8'.*'bfloat16'"),
         ({"training_gpus": -1}, "training_gpus=-1"),
         ({"training_gpus": 2}, "training_gpus=2.*Set it to 1"),

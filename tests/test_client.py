@@ -170,5 +170,5 @@ print(sorted({"torch", "ray", "transformers", "verl"} & set(sys.modules)))
 
 def test_every_exported_error_is_an_arctic_error():
     errors = [getattr(arctic_core, name) for name in arctic_core.__all__ if name.endswith("Error")]
-    assert len(errors) == 10
+    assert len(errors) == 13
     assert all(issubclass(error, arctic_core.ArcticError) for error in errors)

@@ -1,5 +1,6 @@
 """One contract for every transport, and the life of jobs."""
 
+import dataclasses
 import ipaddress
 import os
 import pickle
@@ -17,6 +18,7 @@ from arctic_core import (
     BackendError,
     CheckpointError,
     DeadlineError,
+    InputError,
     ModelError,
     PPOLoss,
     Role,
@@ -40,47 +42,111 @@ def ray_cluster():
         yield
 
 
-@pytest.fixture(params=["inprocess", "ray"])
-def protocol(request):
+@pytest.fixture(params=["inprocess", "ray", "own", "cortex"])
+def backend(request, quick_polls):
+    """The settings that choose each transport."""
+    if request.param in ("own", "cortex"):
+        return request.getfixturevalue(f"{request.param}_server").settings()
     if request.param == "ray":
         request.getfixturevalue("ray_cluster")
-    return request.param
+    return {"comm_protocol": request.param}
+
+
+class FailsWhereItRuns(PPOLoss):
+    def token_terms(self, inputs):
+        raise ArithmeticError("on purpose")
 
 
 def run_every_op(client, folder):
     seen = {}
     for step in range(3):
-        replies = client.generate([[4, 5, 6], [7]], {"n": 3, "max_tokens": 6}).result()
+        replies = client.generate([[4, 5, 6], [7]], {"n": 3, "max_tokens": 6, "temperature": 0.8}).result()
+        assert {reply.weight_version for reply in replies} == {step}
         rng = np.random.default_rng(step)
         samples = [reference.make_sample(rng, [4, 5, 6], reply.token_ids) for reply in replies]
-        client.fwd_bwd(samples, PPOLoss(kl_coef=0.1))
-        client.fwd_bwd(samples, lambda _, rows: sum(row.square().mean() for row in rows))
-        seen[f"norm {step}"] = client.step().result().grad_norm
-        assert not client.weight_norm().result().in_sync
+        seen[f"replies {step}"] = [(reply.token_ids, reply.logprobs, len(reply.text)) for reply in replies]
+        losses = [
+            client.fwd_bwd(samples, PPOLoss(kl_coef=0.1), 0.8),
+            client.fwd_bwd(samples, "cross_entropy"),
+            client.fwd_bwd(samples, lambda _, rows: sum(row.square().mean() for row in rows)),
+            client.fwd_bwd([]),
+        ]
+        seen[f"step {step}"] = [
+            dataclasses.astuple(client.step().result()),
+            [loss.result().loss for loss in losses],
+        ]
         assert client.sync_weights().result().weight_version == step + 1
-        assert client.weight_norm().result().in_sync
+
     saved = client.save_checkpoint(folder / "saved").result()
     reference.train(client, 1)
-    assert client.load_checkpoint(saved.path).result().global_step == 3
+    client.sync_weights()
+    client.fwd_bwd(samples)  # a gradient that the load must drop
+    assert client.load_checkpoint(saved.path).result() == saved
+    seen["after load"] = client.generate([[4]], {"max_tokens": 5, "seed": 1}).result()[0].logprobs
+    seen["weights"] = reference.saved_state(client)
+
+    client.fwd_bwd(samples)
+    client.fwd_bwd(samples, FailsWhereItRuns())
+    with pytest.raises(StateError, match=r"earlier fwd_bwd failed.*on purpose"):
+        client.step().result()
+    with pytest.raises(StateError, match="no gradient"):
+        client.step().result()
+    seen["after failure"] = dataclasses.astuple(reference.train(client, 1))
+
     for role in ("inference", "training", "log_prob"):
         getattr(client, f"sleep_{role}")().result()
         getattr(client, f"wake_{role}")().result()
     client.reset_prefix_cache().result()
     client.empty_training_cache().result()
-    seen["policy"] = client.fwd_no_grad(samples, entropy=True).result().entropies
+    seen["policy"] = client.fwd_no_grad(samples, 0.8).result().logprobs
     seen["reference"] = client.log_probs([[4, 5]], [[6, 7]]).result()
     seen["export"] = reference.load(client.export_hf(folder / "export").result().path).state_dict()
-    with pytest.raises(CheckpointError, match=r"^There is no checkpoint"):
-        client.load_checkpoint(folder / "absent").result()
+
+    kept = [client.save_checkpoint().result().path]
+    reference.train(client, 1)
+    kept.append(client.save_checkpoint().result().path)
+    assert client.load_checkpoint().result().path == kept[1]
+    client.delete_checkpoint(saved.path).result()
+    for gone in (kept[0], saved.path):
+        with pytest.raises(CheckpointError, match=r"^There is no checkpoint"):
+            client.load_checkpoint(gone).result()
+    with pytest.raises(InputError, match="token id 999"):
+        client.generate([[999]])
     return seen
 
 
-def test_ray_gives_the_results_of_in_process(make_client, ray_cluster, tmp_path):
+def test_every_transport_gives_the_same_results_and_weights(backend, make_client, tmp_path):
+    optimizer = {
+        "lr": 1e-3,
+        "eps": 1e-5,
+        "weight_decay": 0.1,
+        "schedule": "cosine",
+        "warmup_steps": 2,
+        "total_steps": 6,
+    }
+    common = {"log_prob_gpus": 1, "seed": 3, "optimizer": optimizer, "keep_checkpoints": 1}
     results = [
-        run_every_op(make_client(comm_protocol=protocol, log_prob_gpus=1), tmp_path / protocol)
-        for protocol in ("inprocess", "ray")
+        run_every_op(
+            make_client(**common, **own, checkpoint_path=tmp_path / name), tmp_path / f"{name}-files"
+        )
+        for name, own in (("found", backend), ("expected", {}))
     ]
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", ["inprocess", "ray", "own"], indirect=True)
+def test_our_own_engine_offers_entropy_and_proof_of_a_sync_on_every_transport(backend, make_client, client):
+    other, samples = make_client(**backend), reference.grouped_samples()
+    entropies = [each.fwd_no_grad(samples, entropy=True).result().entropies for each in (other, client)]
+    torch.testing.assert_close(*entropies)
+    reference.train(other, 1)
+    assert not other.weight_norm().result().in_sync
+    other.sync_weights()
+    assert other.weight_norm().result().in_sync
+    assert (
+        other.load_checkpoint(other.save_checkpoint().result().path, weights_only=True).result().global_step
+        == 0
+    )
 
 
 def attach_and_train(config, state):
@@ -88,8 +154,8 @@ def attach_and_train(config, state):
         return reference.train(client, 1).global_step
 
 
-def test_other_processes_attach_and_only_the_owner_releases(protocol, make_client):
-    owner = make_client(comm_protocol=protocol, sampling_gpus=0)
+def test_other_processes_attach_and_only_the_owner_releases(backend, make_client):
+    owner = make_client(**backend, sampling_gpus=0)
     config, state = pickle.loads(pickle.dumps((owner.reconnect_config(), owner.get_server_state())))
     assert in_new_process(attach_and_train, config, None) == 1
     assert attach_and_train(owner.config, state) == 2
@@ -97,9 +163,9 @@ def test_other_processes_attach_and_only_the_owner_releases(protocol, make_clien
 
     with create_arctic_rl_client(config) as attached:
         owner.shutdown()
-        wait_until(lambda: attached.empty_training_cache().exception())
-        with pytest.raises(BackendError, match=f"{state.jobs.training} is gone"):
-            attached.empty_training_cache().result()
+        wait_until(lambda: attached.save_checkpoint().exception())
+        with pytest.raises(BackendError, match="is gone"):
+            attached.save_checkpoint().result()
     with pytest.raises(BackendError, match="owner"):
         create_arctic_rl_client(config)
 

@@ -151,10 +151,15 @@ class CheckpointStore:
                     older.append(SavedCheckpoint.read(folder))
         older.sort(key=lambda saved: -saved.manifest.saved_at_ns)
         for saved in older[keep - 1 :]:
-            (saved.folder / MANIFEST).unlink()
-            _remove_own_files(saved.folder)
-            with suppress(OSError):  # the user has put files of their own there
-                saved.folder.rmdir()
+            self.delete(str(saved.folder))
+
+    def delete(self, path: str) -> None:
+        folder = Path(path)
+        with _reporting(f"delete the checkpoint in {folder}", "Give a path that save_checkpoint returned."):
+            (folder / MANIFEST).unlink()
+            _remove_own_files(folder)
+        with suppress(OSError):  # the user has put files of their own there
+            folder.rmdir()
 
     def open(self, path: str | None) -> SavedCheckpoint:
         """The checkpoint in `path`, or the most recently saved one among its subfolders."""

@@ -1,8 +1,10 @@
 """Runs a role's engine on a compute thread, so that callers are never blocked."""
 
+import os
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import torch
@@ -16,24 +18,26 @@ from arctic_core.engine.trainer import Trainer
 from arctic_core.jobs import Role
 
 
-def compute_thread(config: ArcticRLClientConfig) -> ThreadPoolExecutor:
-    """One thread for all the jobs of a process: a second would bring a second OpenMP pool to fight it."""
+@cache
+def _thread_of(process_id: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "arctic-compute")
 
-    def set_threads() -> None:
-        if config.cpu_threads:
-            torch.get_num_threads()  # PyTorch's lazy per-thread start would otherwise undo the next line
-            torch.set_num_threads(config.cpu_threads)
 
-    return ThreadPoolExecutor(1, "arctic-compute", initializer=set_threads)
+def compute_thread() -> ThreadPoolExecutor:
+    """One thread for all the jobs of a process.
+
+    A second would bring a second OpenMP pool to fight the first, and would compute while the first loads a
+    model, for which transformers changes PyTorch's default type.
+    """
+    return _thread_of(os.getpid())
 
 
 class Job:
-    def __init__(self, engine: Resident, thread: ThreadPoolExecutor) -> None:
+    def __init__(self, engine: Resident) -> None:
         self.engine = engine
-        self._thread = thread
 
     def call(self, method: str, **arguments: Any) -> Future[Any]:
-        return self._thread.submit(getattr(self.engine, method), **arguments)
+        return compute_thread().submit(getattr(self.engine, method), **arguments)
 
 
 class SamplingJob(Job):
@@ -41,15 +45,15 @@ class SamplingJob(Job):
 
     engine: Sampler
 
-    def __init__(self, engine: Sampler, thread: ThreadPoolExecutor) -> None:
-        super().__init__(engine, thread)
+    def __init__(self, engine: Sampler) -> None:
+        super().__init__(engine)
         self._backlog: deque[tuple[str, dict[str, Any], Future[Any]]] = deque()
         self._ticking = False
 
     def call(self, method: str, **arguments: Any) -> Future[Any]:
         future: Future[Any] = Future()
         self._backlog.append((method, arguments, future))
-        self._thread.submit(self._serve)
+        compute_thread().submit(self._serve)
         return future
 
     def _serve(self) -> None:
@@ -65,7 +69,7 @@ class SamplingJob(Job):
                     future.set_exception(error)
         if self.engine.busy and not self._ticking:
             self._ticking = True
-            self._thread.submit(self._tick)
+            compute_thread().submit(self._tick)
 
     def _tick(self) -> None:
         self.engine.tick()
@@ -73,12 +77,15 @@ class SamplingJob(Job):
         self._serve()
 
 
-def start_job(role: Role, config: ArcticRLClientConfig, thread: ThreadPoolExecutor, slot: int) -> Future[Job]:
+def start_job(role: Role, config: ArcticRLClientConfig, slot: int) -> Future[Job]:
     def build() -> Job:
+        if config.cpu_threads:
+            torch.get_num_threads()  # PyTorch's lazy per-thread start would otherwise undo the next line
+            torch.set_num_threads(config.cpu_threads)
         device = pick_device(config, slot)
         if role is Role.SAMPLING:
-            return SamplingJob(Sampler(config, device), thread)
+            return SamplingJob(Sampler(config, device))
         engine: Callable[..., Scorer] = Trainer if role is Role.TRAINING else Scorer
-        return Job(engine(config, device), thread)
+        return Job(engine(config, device))
 
-    return thread.submit(build)
+    return compute_thread().submit(build)

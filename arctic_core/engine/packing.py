@@ -7,24 +7,15 @@ from typing import Self
 
 import numpy as np
 
+from arctic_core.batch import shared_with_previous
 from arctic_core.samples import Ints
 
 # A micro-batch may end early only where that repeats at most this share of its tokens in the next.
 CHEAP_CUT = 0.1
 
 
-def _shared_length(left: Ints, right: Ints) -> int:
-    length = min(len(left), len(right))
-    differs = left[:length] != right[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-def _shared_with_previous(rows: Sequence[Ints]) -> list[int]:
-    return [0, *(_shared_length(left, right) for left, right in pairwise(rows))]
-
-
 def num_unique_tokens(rows: Sequence[Ints]) -> int:
-    return sum(map(len, rows)) - sum(_shared_with_previous(rows))
+    return sum(map(len, rows)) - sum(shared_with_previous(rows))
 
 
 def shared_batches(rows: Sequence[Ints], limit: int, enough: int) -> Iterator[list[int]]:
@@ -34,7 +25,7 @@ def shared_batches(rows: Sequence[Ints], limit: int, enough: int) -> Iterator[li
     where least is repeated. A row over the limit goes alone.
     """
     order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
-    shared = _shared_with_previous([rows[index] for index in order])
+    shared = shared_with_previous([rows[index] for index in order])
     start = 0
     while start < len(order):
         size = len(rows[order[start]])
@@ -83,7 +74,7 @@ class Forest:
     @classmethod
     def of(cls, rows: Sequence[Ints]) -> Self:
         """Each row shares what it has in common with the one before it."""
-        shared = _shared_with_previous(rows)
+        shared = shared_with_previous(rows)
         tails = [row[start:] for row, start in zip(rows, shared, strict=True)]
         bounds = np.cumsum([0, *map(len, tails)]).tolist()
         positions, subtree_ends = np.empty((2, bounds[-1]), np.int64)

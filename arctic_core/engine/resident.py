@@ -36,7 +36,9 @@ def differences(own: Mapping[str, Tensor], shapes: Mapping[str, Iterable[int]]) 
 
 
 class Resident:
-    def __init__(self, config: ArcticRLClientConfig, device: torch.device, *, for_sampling: bool) -> None:
+    def __init__(
+        self, config: ArcticRLClientConfig, device: torch.device, *, for_sampling: bool = False
+    ) -> None:
         self.config = config
         # The reference model computes exactly as the trainer does, so that KL starts at 0.
         self.model = CausalLM(config, device, fp32_weights=not for_sampling)

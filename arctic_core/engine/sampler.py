@@ -23,8 +23,9 @@ from arctic_core.engine.detokenizer import decode, text_up_to_stop
 from arctic_core.engine.devices import working_memory
 from arctic_core.engine.drawing import DrawInputs, draw
 from arctic_core.engine.loading import eos_token_ids
-from arctic_core.engine.resident import Resident, differences
-from arctic_core.errors import BackendError, ConfigError
+from arctic_core.engine.resident import differences
+from arctic_core.engine.scorer import Scorer
+from arctic_core.errors import BackendError, ConfigError, InputError
 from arctic_core.results import Generation
 from arctic_core.sampling import SamplingParams, SequenceRequest, derive_seed, prompt_key
 
@@ -52,7 +53,7 @@ class _Sequence(Continuation):
         return DrawInputs(self.generator, seen, list(self.end_ids) if too_short else ())
 
 
-class Sampler(Resident):
+class Sampler(Scorer):
     """Call `tick` while it is `busy`. Every other method but `submit` needs it idle."""
 
     def __init__(self, config: ArcticRLClientConfig, device: torch.device) -> None:
@@ -76,6 +77,11 @@ class Sampler(Resident):
         self._times_asked: Counter[str] = Counter()
         self._waiting: dict[str, deque[_Sequence]] = {}
         self._decoder = self._new_decoder()
+
+    def tokenize(self, texts: list[str]) -> list[list[int]]:
+        if self.tokenizer is None:
+            raise InputError("The model has no tokenizer, so prompts must be token ids.")
+        return list(self.tokenizer(texts)["input_ids"])
 
     def _bytes_per_token(self) -> int:
         architecture = self.model.architecture

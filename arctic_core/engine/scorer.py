@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from arctic_core.batch import Batch
-from arctic_core.config import ArcticRLClientConfig
 from arctic_core.engine.resident import Resident
 from arctic_core.samples import Floats, Ints
 
@@ -37,9 +36,6 @@ class Chunk:
 
 class Scorer(Resident):
     """By itself, the frozen reference model."""
-
-    def __init__(self, config: ArcticRLClientConfig, device: torch.device) -> None:
-        super().__init__(config, device, for_sampling=False)
 
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float, entropy: bool) -> tuple[Floats, Floats | None]:

@@ -65,15 +65,12 @@ class Trainer(Scorer):
                 own_states = states[chunk.states].detach().requires_grad_()
                 targets = self.model.on_device(chunk.targets)
                 inputs = {name: values[targets] for name, values in fields.items()}
-                weights = inputs.pop("weights")
-                terms, metrics = loss.token_terms(
-                    inputs | self._score(own_states, chunk, temperature, loss.needs_entropy)
-                )
-                (terms * weights).sum().backward()
+                inputs |= self._score(own_states, chunk, temperature, loss.needs_entropy)
+                total, shares = loss.totals(inputs, batch.num_targets)
+                total.backward()
                 state_gradients.append(own_states.grad)
-                for name, values in {"loss": terms, **metrics}.items():
-                    scale = weights if name == "loss" or name.endswith("_loss") else 1 / batch.num_targets
-                    sums[name] += (values.detach().double() * scale).sum()
+                for name, share in shares.items():
+                    sums[name] += share
             states.backward(torch.cat([gradient for gradient in state_gradients if gradient is not None]))
             num_tokens += self.model.num_tokens(micro_batch.rows)
         totals = {name: float(total) for name, total in sums.items()}
@@ -180,6 +177,9 @@ class Trainer(Scorer):
         return {
             self._parameters[name]: {key: tensors[f"{name}/{key}"] for key in ADAM_STATE} for name in names
         }
+
+    def delete_checkpoint(self, path: str) -> None:
+        self._store.delete(path)
 
     def export_hf(self, path: str) -> CheckpointResult:
         export_model(path, self.model.module, self.tokenizer)

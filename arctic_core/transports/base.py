@@ -22,6 +22,7 @@ class Op(StrEnum):
     WEIGHT_NORM = "weight_norm"
     SAVE_CHECKPOINT = "save_checkpoint"
     LOAD_CHECKPOINT = "load_checkpoint"
+    DELETE_CHECKPOINT = "delete_checkpoint"
     EXPORT_HF = "export_hf"
     EMPTY_CACHE = "empty_cache"
     SLEEP = "sleep"

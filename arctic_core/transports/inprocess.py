@@ -4,7 +4,6 @@ import asyncio
 import importlib
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 
 from arctic_core.config import ArcticRLClientConfig
@@ -12,6 +11,7 @@ from arctic_core.jobs import Role, ServerState
 from arctic_core.transports.base import Request
 from arctic_core.transports.local_socket import SocketClient, SocketServer
 from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray_cluster import in_ray_worker, usable_cores
 
 if TYPE_CHECKING:
     from arctic_core.engine.jobs import Job
@@ -21,20 +21,21 @@ class InProcessTransport(OnPremTransport):
     def __init__(self, config: ArcticRLClientConfig) -> None:
         super().__init__(config)
         self._running: dict[Role, Job] = {}
-        self._thread: ThreadPoolExecutor | None = None
         self._server: SocketServer | None = None
         self._owner: SocketClient | None = None
 
     async def _prepare(self) -> dict[str, str]:
         self._engine = await asyncio.to_thread(importlib.import_module, "arctic_core.engine.jobs")
-        self._thread = self._engine.compute_thread(self.config)
         # A socket's path is limited to about 100 bytes, which a custom temporary folder can exceed.
         parent = min(tempfile.gettempdir(), "/tmp", key=len)
         self._server = SocketServer(os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self.send)
         return {"socket": self._server.path}
 
     async def _start(self, role: Role) -> None:
-        starting = self._engine.start_job(role, self.config, self._thread, slot=len(self._running))
+        threads = self.config.cpu_threads or (usable_cores() if in_ray_worker() else None)
+        starting = self._engine.start_job(
+            role, self.config.replace(cpu_threads=threads), slot=len(self._running)
+        )
         self._running[role] = await asyncio.wrap_future(starting)
 
     async def _stop(self, role: Role) -> None:
@@ -63,5 +64,3 @@ class InProcessTransport(OnPremTransport):
             if connection is not None:
                 await connection.close()
         await super().close()
-        if self._thread is not None:
-            self._thread.shutdown(wait=False, cancel_futures=True)

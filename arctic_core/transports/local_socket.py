@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from arctic_core.errors import ArcticError, BackendError
+from arctic_core.errors import ArcticError, BackendError, portable
 from arctic_core.transports.base import Request
 
 HEADER = struct.Struct("<QQ")  # message number, size
@@ -60,10 +60,8 @@ class SocketServer:
     async def _answer(self, writer: asyncio.StreamWriter, number: int, payload: bytes) -> None:
         try:
             _write(writer, number, await self._handle(pickle.loads(payload)))
-        except ArcticError as error:
-            _write(writer, number, error)
         except Exception as error:
-            _write(writer, number, BackendError(f"The job failed: {type(error).__name__}: {error}"))
+            _write(writer, number, portable(error))
 
     async def close(self) -> None:
         if self._listening is not None:

@@ -109,6 +109,17 @@ class OnPremTransport(Transport):
                     return await self._load(request)
             return await self._call(role, request.op, **request.body)
 
+    async def tokenize(self, texts: list[str]) -> list[list[int]]:
+        return list(await self._call(Role.SAMPLING, "tokenize", texts=texts))
+
+    async def load_trainer_only(self, path: str, *, weights_only: bool) -> CheckpointResult:
+        """A load as Cortex does it, which leaves the sampler behind."""
+        async with self._training_lock:
+            loaded: tuple[CheckpointResult, Any] = await self._call(
+                Role.TRAINING, Op.LOAD_CHECKPOINT, path=path, weights_only=weights_only
+            )
+        return loaded[0]
+
     async def _compare_weights(self) -> WeightNorms:
         sampling_norm, sampled = await self._call(Role.SAMPLING, "fingerprint")
         dtypes = {name: dtype for name, (dtype, _) in sampled.items()}

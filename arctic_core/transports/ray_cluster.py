@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import site
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -22,6 +23,11 @@ def usable_cores() -> int:
 
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return max(1, min(allowed, psutil.cpu_count(logical=False) or allowed, int(get_num_cpus(True))))
+
+
+def in_ray_worker() -> bool:
+    ray = sys.modules.get("ray")
+    return bool(ray and ray.is_initialized() and ray.get_runtime_context().worker.mode == ray.WORKER_MODE)
 
 
 def existing_ray_address() -> str | None:

@@ -4,7 +4,7 @@ import asyncio
 from typing import Any
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.errors import ArcticError
+from arctic_core.errors import ArcticError, portable
 from arctic_core.jobs import Role
 from arctic_core.transports.ray_cluster import usable_cores
 
@@ -16,12 +16,11 @@ class RayWorker:
     """
 
     async def start(self, role: Role, config: ArcticRLClientConfig) -> ArcticError | None:
-        from arctic_core.engine.jobs import compute_thread, start_job
+        from arctic_core.engine.jobs import start_job
 
         config = config.replace(cpu_threads=config.cpu_threads or usable_cores())
-        self._thread = compute_thread(config)
         try:
-            self._job = await asyncio.wrap_future(start_job(role, config, self._thread, slot=0))
+            self._job = await asyncio.wrap_future(start_job(role, config, slot=0))
         except ArcticError as error:
             return error
         return None
@@ -29,13 +28,14 @@ class RayWorker:
     async def call(self, method: str, arguments: dict[str, Any]) -> Any:
         try:
             return await asyncio.wrap_future(self._job.call(method, **arguments))
-        except ArcticError as error:
-            return error
+        except Exception as error:
+            return portable(error)
 
     async def publish_weights(self) -> list[Any]:
         """A snapshot in Ray's object store. The list keeps the driver from fetching it."""
         import ray
 
+        from arctic_core.engine.jobs import compute_thread
         from arctic_core.engine.trainer import Trainer
 
         def snapshot() -> Any:
@@ -43,7 +43,7 @@ class RayWorker:
             tensors, version = self._job.engine.weights()
             return ray.put(({name: tensor.cpu().numpy() for name, tensor in tensors.items()}, version))
 
-        return [await asyncio.wrap_future(self._thread.submit(snapshot))]
+        return [await asyncio.wrap_future(compute_thread().submit(snapshot))]
 
     async def load_weights(self, snapshot: tuple[dict[str, Any], int]) -> Any:
         from torch.utils.dlpack import from_dlpack

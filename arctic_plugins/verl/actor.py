@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
-from arctic_core import ArcticRLClient, CheckpointError
+from arctic_core import ArcticRLClient, CheckpointError, Feature
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 
@@ -52,11 +53,15 @@ class Actor:
         self._num_to_keep: int | None = None
 
     def log_probs(self, data: TensorDict, *, reference: bool) -> TensorDict:
-        entropy = bool(tu.get(data, "calculate_entropy", False))
+        wants_entropy = bool(tu.get(data, "calculate_entropy", False))
+        entropy = wants_entropy and Feature.ENTROPY in self._client.capabilities.features
         scored = self._client.fwd_no_grad(
             response_samples(data), tu.get(data, "temperature"), reference, entropy=entropy
         ).result()
         columns = {"log_probs": scored.logprobs, "entropy": scored.entropies}
+        if wants_entropy and not entropy:
+            # verl only logs this one, and a sampled token's negative log-prob is an unbiased estimate of it.
+            columns["entropy"] = [-row for row in scored.logprobs]
         return tu.get_tensordict(
             {name: to_model_output(rows) for name, rows in columns.items() if rows is not None}
         )
@@ -99,7 +104,10 @@ class Actor:
     def prune(self) -> None:
         """Remove this run's surplus checkpoints. Call it only once verl has recorded the newest as latest."""
         while self._num_to_keep and 0 < self._num_to_keep < len(self._saved):
-            shutil.rmtree(self._saved.pop(0), ignore_errors=True)
+            oldest = self._saved.pop(0)
+            with suppress(CheckpointError):  # the user has removed it already
+                self._client.delete_checkpoint(oldest).result()
+            shutil.rmtree(oldest, ignore_errors=True)
 
     def load(self, path: str) -> None:
         folder = Path(path).absolute()

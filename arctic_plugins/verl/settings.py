@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
-from arctic_core import ArcticRLClientConfig, ConfigError, usable_cores
+from arctic_core import ArcticRLClientConfig, ConfigError, Feature, SamplingParams, scoring_features
 
 NAME = "arctic"
 ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
@@ -114,7 +114,25 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
         "activation_checkpointing": model.enable_gradient_checkpointing,
         "max_concurrent_sequences": rollout.max_num_seqs,
     }
-    if ray.is_initialized() and (len(ray.nodes()) > 1 or ray.cluster_resources().get("GPU")):
-        return settings | {"comm_protocol": "ray"}
+    return settings | {"comm_protocol": _protocol(config), "requires": _required_features(config)}
+
+
+def _protocol(config: DictConfig) -> str:
+    if config.remote_backend.get("url"):
+        return "http"
     # On one machine without GPUs, the task runner's own process saves starting one per role.
-    return settings | {"comm_protocol": "inprocess", "cpu_threads": usable_cores()}
+    on_cluster = ray.is_initialized() and (len(ray.nodes()) > 1 or ray.cluster_resources().get("GPU"))
+    return "ray" if on_cluster else "inprocess"
+
+
+def _required_features(config: DictConfig) -> set[Feature]:
+    """Stated up front, so that a backend that lacks one refuses the run rather than its first step."""
+    actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
+    entropy = bool(actor.entropy_coeff or actor.calculate_entropy)
+    features = scoring_features(rollout.temperature, entropy=entropy)
+    if need_reference_policy(config):
+        features |= scoring_features(rollout.temperature, reference=True)
+    for sampling in (rollout, rollout.val_kwargs):
+        keys = {key: sampling[key] for key in ("temperature", "top_p", "top_k")}
+        features |= SamplingParams(**keys, logprobs_mode="processed").features
+    return features

@@ -4,6 +4,7 @@
 remote_backend:
   backend: onprem
   comm_protocol: null
+  url: null
   training_gpus: 1
   sampling_gpus: 1
   log_prob_gpus: null
@@ -12,6 +13,26 @@ remote_backend:
   max_cache_tokens: null
   startup_timeout_s: null
   request_timeout_s: null
+  # Each key works with or without its prefix. Null falls back to CORTEX_* variables, then a Snowflake profile.
+  cortex:
+    host: null
+    database: null
+    schema: null
+    endpoint: null
+    pat_env_var: null
+    base_url: null
+    connection: null
+    hardware: null
+    idle_timeout_s: null
+    cortex_host: null
+    cortex_database: null
+    cortex_schema: null
+    cortex_endpoint: null
+    cortex_pat_env_var: null
+    cortex_base_url: null
+    cortex_connection: null
+    cortex_hardware: null
+    cortex_idle_timeout_s: null
 
 trainer:
   n_gpus_per_node: 1

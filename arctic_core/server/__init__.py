@@ -1,0 +1,1 @@
+"""`arctic-rl serve`: our engine behind Cortex Training's REST API. Needs the `server` extra."""

@@ -1,0 +1,88 @@
+"""Cortex's generate payloads, whose parameters are vLLM's, on our sampler."""
+
+import asyncio
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from arctic_core.batch import Batch
+from arctic_core.errors import InputError
+from arctic_core.samples import Sample
+from arctic_core.sampling import SamplingParams, SequenceRequest, sequence_requests
+from arctic_core.server.jobs import Target
+from arctic_core.transports.base import Op
+from arctic_core.transports.http.lowering import VLLM_KEYS
+from arctic_core.wire.native import MAX_REQUEST_ROWS
+
+VLLM_DEFAULT_MAX_TOKENS = 16
+LOGPROB_KEYS = {"logprobs", "prompt_logprobs", "return_sampled_logprobs_only"}
+
+
+@dataclass(frozen=True)
+class Prompt:
+    request: SequenceRequest
+    options: Mapping[str, Any]
+
+    def wants(self, key: str) -> bool:
+        return self.options.get(key) is not None
+
+
+def _entries(token_ids: Any, logprobs: Any) -> list[dict[str, Any]]:
+    return [{str(token): {"logprob": float(value)}} for token, value in zip(token_ids, logprobs, strict=True)]
+
+
+async def read_prompts(payload: Mapping[str, Any], sampler: Target) -> list[Prompt]:
+    prompts, given = payload["prompts"], payload.get("sampling_params")
+    flat = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | np.integer))
+    prompts = [prompts] if flat else prompts
+    if len(prompts) > MAX_REQUEST_ROWS:
+        raise InputError(f"A request may hold {MAX_REQUEST_ROWS} prompts, not {len(prompts)}.")
+    all_options = given if isinstance(given, list) else [given] * len(prompts)
+    if len(all_options) != len(prompts):
+        raise InputError(f"Got {len(prompts)} prompts and {len(all_options)} sampling_params.")
+    texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+    tokenized = iter(await sampler.engine.tokenize(texts) if texts else ())
+    rows = [next(tokenized) if isinstance(prompt, str) else prompt for prompt in prompts]
+    return [_prompt(row, options or {}, sampler) for row, options in zip(rows, all_options, strict=True)]
+
+
+def _prompt(token_ids: Any, options: Mapping[str, Any], sampler: Target) -> Prompt:
+    if unknown := sorted(set(options) - {*VLLM_KEYS, *LOGPROB_KEYS, "max_tokens", "seed", "n"}):
+        raise InputError(f"This server cannot honour the sampling_params {unknown}.")
+    if options.get("n", 1) != 1 or options.get("logprobs") or options.get("prompt_logprobs"):
+        raise InputError(
+            "This server gives one reply per prompt and no top-k log-probs. Use n=1 and logprobs=0."
+        )
+    # Like vLLM, it ends a reply at the length limit rather than refusing it.
+    room = max(1, sampler.spec.block.max_seq_len - len(token_ids))
+    max_tokens = options.get("max_tokens", VLLM_DEFAULT_MAX_TOKENS)
+    params = SamplingParams(
+        **{key: options[key] for key in VLLM_KEYS if options.get(key) is not None},
+        max_tokens=room if max_tokens is None else min(room, max_tokens),
+        logprobs_mode="processed",
+    )
+    limits = sampler.capabilities.replace(max_seq_len=sampler.spec.block.max_seq_len)
+    (request,) = sequence_requests([token_ids], params, limits)
+    return Prompt(
+        replace(request, seed=None if options.get("seed") is None else abs(int(options["seed"]))), options
+    )
+
+
+async def generate(prompts: list[Prompt], sampler: Target) -> list[dict[str, Any]]:
+    replies = await sampler.send(Op.GENERATE, sequences=[prompt.request for prompt in prompts])
+    results = [
+        {"text": reply.text or "", "token_ids": reply.token_ids, "finish_reason": reply.finish_reason}
+        for reply in replies
+    ]
+    for prompt, reply, result in zip(prompts, replies, results, strict=True):
+        if prompt.wants("logprobs"):
+            bare = prompt.options.get("return_sampled_logprobs_only")
+            result["logprobs"] = reply.logprobs if bare else _entries(reply.token_ids, reply.logprobs)
+    if scored := [index for index, prompt in enumerate(prompts) if prompt.wants("prompt_logprobs")]:
+        batch = await asyncio.to_thread(Batch.of, [Sample(prompts[index].request.prompt) for index in scored])
+        logprobs, _ = await sampler.send(Op.FORWARD, batch=batch, temperature=1.0, entropy=False)
+        for index, row in zip(scored, batch.spread(logprobs), strict=True):
+            results[index]["prompt_logprobs"] = [None, *_entries(prompts[index].request.prompt[1:], row[1:])]
+    return results

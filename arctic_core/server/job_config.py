@@ -1,0 +1,154 @@
+"""Reads a create-job body into configs for our engine, refusing what the engine would not honour."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ConfigError
+from arctic_core.jobs import Role
+from arctic_core.server.options import MAX_SUB_JOBS, ServerOptions
+from arctic_core.settings import Settings
+from arctic_core.wire.native import ENGINE_KEYS
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
+Timeout = Annotated[int, Field(ge=300, le=604800)]
+ROLES = {"training": Role.TRAINING, "sampling": Role.SAMPLING, "log_probability": Role.LOG_PROB}
+# The service's blocks tolerate unknown keys. These would change the result, and our engine lacks them.
+UNSUPPORTED_KEYS = ("peft_config", "ds_config", "multiplex_job_id", "model_options")
+
+
+class Optimizer(Settings):
+    name: Annotated[str, Field(pattern="(?i)^adamw$")] = "AdamW"
+    lr: NonNegativeFloat
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.0
+    fused: bool = True
+
+
+class Block(Settings):
+    model_config = ConfigDict(extra="allow")
+
+    max_seq_len: PositiveInt
+    n_gpus: Annotated[int, Field(ge=1, le=4096)]
+
+
+class TrainingBlock(Block):
+    optimizer: Optimizer
+    train_batch_size: PositiveInt
+    gradient_clipping: NonNegativeFloat = 1.0
+    load_optimizer_states: bool = True
+    activation_checkpointing: bool | None = None
+    mb_spec: dict[str, Any] = Field(default_factory=dict)
+
+
+class InferenceBlock(Block):
+    vllm_config: dict[str, Any] = Field(default_factory=dict)
+
+
+class Source(Settings):
+    checkpoint_id: Name
+    source_job_id: Name
+
+
+class SubJob(Settings):
+    job_type: Literal["training", "sampling", "log_probability"]
+    model_name: str
+    dtype: Literal["float32", "bfloat16"] | None = None
+    seed: NonNegativeInt | None = None
+    global_batch_size: PositiveInt | None = None
+    source_checkpoint_info: Source | None = None
+    training_config: TrainingBlock | None = None
+    inference_config: InferenceBlock | None = None
+
+    @property
+    def block(self) -> Block:
+        block = self.training_config if self.job_type == "training" else self.inference_config
+        if block is None:
+            raise ConfigError(f"A {self.job_type} sub-job needs its training_config or inference_config.")
+        return block
+
+
+class JobSpec(Settings):
+    sub_job_configs: Annotated[list[SubJob], Field(min_length=1, max_length=MAX_SUB_JOBS)]
+    job_id: Name | None = None
+    experiment_name: Annotated[str, Field(max_length=256)] | None = None
+    hardware: Literal["H200", "B200", "B300"] = "H200"
+    idle_timeout_seconds: Timeout | Literal[0] = 1800
+    pending_timeout_seconds: Timeout = 86400
+    arctic_config: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class EnginePlan:
+    """Sub-jobs that one engine serves, by their ids. Only samplers beside the trainer can be synced."""
+
+    config: ArcticRLClientConfig
+    sub_jobs: dict[str, SubJob]
+
+
+def _check(spec: JobSpec, options: ServerOptions) -> None:
+    types = [sub_job.job_type for sub_job in spec.sub_job_configs]
+    if types.count("training") > 1:
+        raise ConfigError("A job may have one training sub-job.")
+    if options.cortex_only and (spec.arctic_config is not None or "log_probability" in types):
+        raise ConfigError("Cortex Training has neither arctic_config nor log_probability sub-jobs.")
+    if unknown := sorted(set(spec.arctic_config or ()) - set(ENGINE_KEYS)):
+        raise ConfigError(f"arctic_config may not set {unknown}.")
+    for sub_job in spec.sub_job_configs:
+        options.check_model(sub_job.model_name)
+        if found := [key for key in UNSUPPORTED_KEYS if getattr(sub_job.block, key, None)]:
+            raise ConfigError(f"This server cannot honour {', '.join(found)}. Remove that.")
+        if sub_job.block.n_gpus > 1 and not options.cortex_only:
+            raise ConfigError(
+                f"n_gpus={sub_job.block.n_gpus}, but this server runs one worker per role. Set it to 1."
+            )
+
+
+def _engine_config(sub_jobs: list[SubJob], overrides: dict[str, Any]) -> ArcticRLClientConfig:
+    settings: dict[str, Any] = {f"{role}_gpus": 0 for role in Role}
+    settings |= {"model_name": sub_jobs[0].model_name, "dtype": sub_jobs[0].dtype or "auto"}
+    settings["max_seq_len"] = max(sub_job.block.max_seq_len for sub_job in sub_jobs)
+    for sub_job in sub_jobs:
+        settings[f"{ROLES[sub_job.job_type]}_gpus"] = 1
+        if isinstance(block := sub_job.block, TrainingBlock):
+            adam = block.optimizer.model_dump(exclude={"name", "fused"})
+            settings["optimizer"] = adam | {"max_grad_norm": block.gradient_clipping or None}
+            settings["max_tokens_per_micro_batch"] = block.mb_spec.get("max_tokens_per_mb")
+            settings["activation_checkpointing"] = block.activation_checkpointing
+        elif isinstance(block, InferenceBlock) and sub_job.job_type == "sampling":
+            settings |= {
+                "seed": sub_job.seed,
+                "max_concurrent_sequences": block.vllm_config.get("max_num_seqs"),
+            }
+    return ArcticRLClientConfig(
+        **{key: value for key, value in settings.items() if value is not None} | overrides
+    )
+
+
+def plan_engines(job_id: str, spec: JobSpec, options: ServerOptions) -> list[EnginePlan]:
+    _check(spec, options)
+    groups: list[dict[str, SubJob]] = []
+    for index, sub_job in enumerate(spec.sub_job_configs):
+        number = sum(earlier.job_type == sub_job.job_type for earlier in spec.sub_job_configs[:index])
+        group = next(
+            (group for group in groups if all(_can_share(sub_job, other) for other in group.values())), None
+        )
+        if group is None:
+            groups.append(group := {})
+        group[f"{job_id}:{ROLES[sub_job.job_type]}:{number}"] = sub_job
+    return [
+        EnginePlan(_engine_config(list(group.values()), spec.arctic_config or {}), group) for group in groups
+    ]
+
+
+def _can_share(one: SubJob, other: SubJob) -> bool:
+    # A sampler that starts from a checkpoint has that as its model, so it needs an engine of its own.
+    own_model = any(each.source_checkpoint_info and each.job_type != "training" for each in (one, other))
+    return (
+        one.job_type != other.job_type
+        and (one.model_name, one.dtype) == (other.model_name, other.dtype)
+        and not own_model
+    )

@@ -1,0 +1,48 @@
+"""The server's settings and its fixed limits."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from arctic_core.errors import ArcticError
+
+MAX_POST_BYTES = 60 << 20
+MAX_JSON_BYTES = 16 << 20
+MAX_CORTEX_RESULT_BYTES = 128 << 20
+MAX_OPEN_UPLOADS = 8
+UPLOAD_TIMEOUT_S = 600
+MAX_PENDING_REQUESTS = 4096
+MAX_SUB_JOBS = 4
+
+NO_SUCH_JOB, INVALID_REQUEST = "517601", "517602"
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+
+
+class HttpError(ArcticError):
+    def __init__(self, status: int, message: str, code: str = INVALID_REQUEST) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    data_dir: Path
+    cortex_only: bool = False
+    models: tuple[str, ...] = ()
+    """The ids and folders that jobs may use. If empty, any model on the hub, and no folder."""
+    max_jobs: int = 4
+    token: str | None = field(default=None, repr=False)
+
+    def check_model(self, name: str) -> None:
+        if self.models:
+            # Folders are compared as text, so that a request cannot find out what exists.
+            folders = {os.path.abspath(model) for model in self.models if os.path.isdir(model)}
+            if name in self.models or os.path.abspath(name) in folders:
+                return
+        elif HUB_ID.fullmatch(name) and not os.path.exists(name):
+            return
+        raise HttpError(
+            400, f"The model {name!r:.200} is not allowed here. Start the server with --model for it."
+        )

@@ -1,0 +1,128 @@
+"""The data folder: jobs' records, logs and checkpoints. `docs/server.md` describes its layout."""
+
+import hashlib
+import hmac
+import json
+import os
+import re
+import shutil
+import time
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from arctic_core.errors import ConfigError
+from arctic_core.server.options import NO_SUCH_JOB, HttpError
+
+FORMAT_VERSION = 1
+SAFE_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}")
+LINK_LIFETIME_S = 3600
+MAX_LOG_ENTRIES, MAX_LOG_BYTES = 2000, 256 << 10
+
+
+def timestamp(seconds: float | None = None) -> str:
+    return (
+        datetime.fromtimestamp(seconds or time.time(), UTC)
+        .isoformat(timespec="milliseconds")
+        .replace("+00:00", "Z")
+    )
+
+
+def _write_record(file: Path, record: dict[str, Any]) -> None:
+    draft = file.with_suffix(".tmp")
+    with draft.open("w", encoding="utf-8") as stream:
+        json.dump({"format_version": FORMAT_VERSION, **record}, stream)
+        stream.flush()
+        os.fsync(stream.fileno())
+    draft.replace(file)
+
+
+def _read_record(file: Path) -> dict[str, Any]:
+    record: dict[str, Any] = json.loads(file.read_bytes())
+    if record.pop("format_version") != FORMAT_VERSION:
+        raise ConfigError(f"{file} was written by a newer release. Upgrade arctic-plugins.")
+    return record
+
+
+class Storage:
+    def __init__(self, root: Path) -> None:
+        self._jobs = root.absolute() / "jobs"
+        self._signing_key = os.urandom(32)
+        try:
+            root.mkdir(0o700, parents=True, exist_ok=True)
+            self._jobs.mkdir(0o700, exist_ok=True)
+            self._lock = FileLock(root / "lock", thread_local=False)
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise ConfigError(f"Another server is using {root}. Give this one its own --data-dir.") from None
+        except OSError as error:
+            raise ConfigError(f"Cannot use {root} as the data folder: {error}.") from error
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _folder(self, job_id: str, checkpoint_id: str | None = None) -> Path:
+        names = (job_id,) if checkpoint_id is None else (job_id, "checkpoints", checkpoint_id)
+        if not all(isinstance(name, str) and SAFE_NAME.fullmatch(name) for name in names):
+            raise HttpError(404, "There is no job or checkpoint of that name.", NO_SUCH_JOB)
+        return self._jobs.joinpath(*names)
+
+    def save_job(self, record: dict[str, Any]) -> None:
+        folder = self._folder(record["job_id"])
+        folder.mkdir(exist_ok=True)
+        _write_record(folder / "job.json", record)
+
+    def jobs(self) -> list[dict[str, Any]]:
+        return [_read_record(file) for file in self._jobs.glob("*/job.json")]
+
+    def log(self, job_id: str, line: str) -> None:
+        with (self._folder(job_id) / "log.txt").open("a", encoding="utf-8", errors="replace") as file:
+            file.write(f"{timestamp()} {' '.join(line.split())[:4000]}\n")
+
+    def tail_log(self, job_id: str, offset: int, max_lines: int) -> dict[str, Any]:
+        lines: list[bytes] = []
+        with (self._folder(job_id) / "log.txt").open("rb") as file:
+            end = file.seek(0, os.SEEK_END)
+            file.seek(min(offset, end))
+            for line in file.read(MAX_LOG_BYTES).splitlines(keepends=True)[: min(max_lines, MAX_LOG_ENTRIES)]:
+                lines += [line] if line.endswith(b"\n") else []
+        offset = min(offset, end) + sum(map(len, lines))
+        entries = [{"_raw": line.decode(errors="replace").rstrip("\n")} for line in lines]
+        return {"entries": entries, "next_cursor": str(offset), "eof": offset == end}
+
+    def checkpoint_files(self, job_id: str, checkpoint_id: str) -> Path:
+        return self._folder(job_id, checkpoint_id) / "files"
+
+    def add_checkpoint(self, job_id: str, record: dict[str, Any]) -> None:
+        """Written after the files, so that a checkpoint is listed only once it is whole."""
+        _write_record(self._folder(job_id, record["checkpoint_id"]) / "checkpoint.json", record)
+
+    def checkpoint(self, job_id: str, checkpoint_id: str) -> dict[str, Any]:
+        file = self._folder(job_id, checkpoint_id) / "checkpoint.json"
+        if not file.exists():
+            raise HttpError(404, f"Job {job_id} has no checkpoint {checkpoint_id}.")
+        return _read_record(file)
+
+    def checkpoints(self, job_id: str) -> list[dict[str, Any]]:
+        records = map(_read_record, self._folder(job_id).glob("checkpoints/*/checkpoint.json"))
+        return sorted(records, key=lambda record: record["created_at"])
+
+    def delete_checkpoint(self, job_id: str, checkpoint_id: str) -> None:
+        self.checkpoint(job_id, checkpoint_id)
+        (self._folder(job_id, checkpoint_id) / "checkpoint.json").unlink()
+        shutil.rmtree(self._folder(job_id, checkpoint_id))
+
+    def sign(self, path: str, expires: int) -> str:
+        return hmac.new(self._signing_key, f"{expires} {path}".encode(), hashlib.sha256).hexdigest()
+
+    def signed_file(self, path: str, expires: int, signature: str) -> Path:
+        """`path` is JOB/CHECKPOINT/FILE. Only paths that `:export` listed have a signature."""
+        if expires < time.time() or not hmac.compare_digest(
+            signature.encode(), self.sign(path, expires).encode()
+        ):
+            raise HttpError(403, "The link is wrong or has expired. Export the checkpoint again.")
+        job_id, checkpoint_id, name = path.split("/", 2)
+        self.checkpoint(job_id, checkpoint_id)
+        return self.checkpoint_files(job_id, checkpoint_id) / name

@@ -1,0 +1,1 @@
+"""The transport to Cortex Training's REST API, as Snowflake serves it and as `arctic-rl serve` does."""

@@ -1,0 +1,255 @@
+"""Every op on the documented Cortex API alone, with the gradient that our own engine would give."""
+
+import asyncio
+import base64
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from arctic_core.batch import Batch
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import BackendError, OutcomeUnknownError, StateError, UnsupportedError
+from arctic_core.function_loss import LINEAR_LOSS
+from arctic_core.jobs import Capabilities, Feature, JobHandles
+from arctic_core.losses import Loss
+from arctic_core.results import CheckpointResult, Generation, LossResult, StepResult, SyncResult
+from arctic_core.samples import Floats, Sample
+from arctic_core.sampling import SequenceRequest
+from arctic_core.settings import Settings
+from arctic_core.transports.base import Op, Request
+from arctic_core.transports.http import lowering
+from arctic_core.transports.http.dialect import Dialect, combine
+from arctic_core.transports.http.remote_job import RemoteJob
+from arctic_core.transports.http.rest import LostReplyError
+from arctic_core.wire import frames
+
+# Padded cells per request. A forward goes as base64 in 16 MiB of JSON, at 48 bytes a cell. A
+# forward-backward may return 4 bytes a cell, and results near 108 MiB have arrived cut short.
+MAX_FORWARD_CELLS, MAX_BACKWARD_CELLS = 1 << 18, 1 << 23
+# Log-probs from a sampler come as JSON of about 70 bytes a token, in a header of at most 64 MiB.
+MAX_SAMPLER_TOKENS, MAX_ROWS = 1 << 19, 1 << 14
+MAX_STEP_ATTEMPTS = 5
+
+_FILLER = Sample([0, 0], weights=[0, 0])
+
+
+class Findings(Settings):
+    """How this service behaves where its documents are silent or disagree. The probes fill it in."""
+
+    num_ranks: int
+    loss_scale: float = 1.0
+    has_forward: bool = True
+
+
+class CortexDialect(Dialect):
+    def __init__(
+        self,
+        job: RemoteJob,
+        jobs: JobHandles,
+        config: ArcticRLClientConfig,
+        limits: Capabilities,
+        findings: Findings,
+    ) -> None:
+        super().__init__(job, jobs, config)
+        self.capabilities = limits
+        self.findings = findings
+        # The service reports neither, so each is None until this client has seen it.
+        self.global_step: int | None = None
+        self.weight_version: int | None = None
+        self.shared = True
+        """Whether another client may sync the sampler."""
+        self._has_gradient = False
+        self._step_may_be_pending = False
+
+    @property
+    def generate_limits(self) -> tuple[int, int]:
+        return MAX_SAMPLER_TOKENS, MAX_ROWS
+
+    async def sample(self, job_id: str, payload: dict[str, Any]) -> Any:
+        return await self.job.run_frame("/generate", payload, "generate", job_id, {"sub_job_id": job_id})
+
+    async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
+        version = None if self.shared else self.weight_version
+        return lowering.generations(
+            await self.sample(job_id, lowering.generate_payload(sequences)), len(sequences), version
+        )
+
+    async def forward(
+        self, job_id: str, batch: Batch, temperature: float, entropy: bool
+    ) -> tuple[Floats, None]:
+        logprobs = np.zeros(batch.num_targets, np.float32)
+        if job_id != self.jobs.training:
+            for part, targets in batch.parts(MAX_SAMPLER_TOKENS, MAX_ROWS, padded=False):
+                result = await self.sample(job_id, lowering.scoring_payload(part))
+                logprobs[targets] = lowering.prompt_logprobs(result, part)
+            return logprobs, None
+        self.capabilities.require({Feature.SCORING})
+        for part, targets in batch.parts(MAX_FORWARD_CELLS, MAX_ROWS, padded=True):
+            logprobs[targets] = await self._score(part, temperature)
+        return logprobs, None
+
+    async def _score(self, batch: Batch, temperature: float) -> Floats:
+        padded = lowering.Padded(batch, self.findings.num_ranks)
+        if not self.findings.has_forward:
+            # Zero weights add nothing to the gradient, and some versions return the log-probs.
+            unweighted = replace(batch, fields={"weights": np.zeros(batch.num_targets, np.float32)})
+            result = await self.grpo(unweighted, LINEAR_LOSS, temperature)
+            return padded.read_targets((result.get("post_process_outputs") or {}).get("logprobs", ()))
+        frame = b"".join(frames.encode(padded.forward_payload(temperature)))
+        payload = {
+            "payload_b64": base64.b64encode(frame).decode(),
+            "content_type": "application/octet-stream",
+        }
+        result = await self._operation("forward", self.jobs.training, payload)
+        return padded.read_targets(result.get("logprobs", ()))
+
+    async def _operation(self, name: str, job_id: str | None, payload: dict[str, Any]) -> Any:
+        job_type = "training" if job_id == self.jobs.training else "sampling"
+        body = {"operation_type": name, "sub_job_id": job_id, "sub_job_type": job_type, "payload": payload}
+        return await self.job.run("/operation", body)
+
+    async def grpo(self, batch: Batch, loss: Loss, temperature: float) -> Any:
+        ranks, scale = self.findings.num_ranks, self.findings.loss_scale
+        payload = await asyncio.to_thread(lowering.grpo_payload, batch, loss, temperature, ranks, scale)
+        return await self.job.run_frame("/forward-backward", payload, "fwd-bwd", "fwd-bwd")
+
+    def runs_there(self, loss: Loss, batch: Batch) -> bool:
+        return lowering.fits_grpo(loss, batch)
+
+    async def backward(self, job_id: str, batch: Batch, loss: Loss, temperature: float) -> LossResult:
+        self._has_gradient = True
+        parts = [part for part, _ in batch.parts(MAX_BACKWARD_CELLS, MAX_ROWS, padded=True)]
+        if not parts:
+            await self._add_zero_gradient()
+            return LossResult(0.0, {"num_targets": 0.0})
+        return combine(
+            [lowering.loss_result(await self.grpo(part, loss, temperature), loss, part) for part in parts]
+        )
+
+    async def _add_zero_gradient(self) -> None:
+        await self.grpo(LINEAR_LOSS.batch([_FILLER]), LINEAR_LOSS, 1.0)
+
+    async def control(self, request: Request) -> Any:
+        match request.op:
+            case Op.STEP:
+                return await self._step(request.body["learning_rate"])
+            case Op.DISCARD_GRADIENTS:
+                return await self._discard_gradients()
+            case Op.SYNC_WEIGHTS:
+                return await self._sync()
+            case Op.EMPTY_CACHE if request.job_id == self.jobs.sampling:
+                return await self._reset_prefix_cache()
+            case Op.WEIGHT_NORM:
+                raise UnsupportedError(
+                    "Cortex Training does not show its weights. To check a sync, compare the log-probs of "
+                    "generate with those of fwd_no_grad."
+                )
+        return None  # each role has GPUs of its own, so there is nothing for sleep to free
+
+    async def _reset_prefix_cache(self) -> None:
+        await self._operation("reset-prefix-cache", self.jobs.sampling, {"drain": True, "timeout_s": 30.0})
+
+    async def _sync(self) -> SyncResult:
+        route = {"source_sub_job_id": self.jobs.training, "target_sub_job_ids": [self.jobs.sampling]}
+        await self._operation("weight-sync", self.jobs.training, route)
+        await self._reset_prefix_cache()  # older servers keep keys that the old weights made
+        self.weight_version = self.global_step
+        return SyncResult(self.weight_version)
+
+    async def _count_steps(self) -> int:
+        """Only a checkpoint tells. It waits its turn behind any step that the service has taken in."""
+        evidence = await self.checkpoints.create()
+        await self.checkpoints.discard(evidence)
+        return evidence.global_step
+
+    async def _step(self, rate: float | None) -> StepResult:
+        if not (self._has_gradient or self.shared):
+            raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
+        schedule = self.config.optimizer
+        if rate is None:
+            if self.shared and (schedule.warmup_steps or schedule.schedule != "constant"):
+                self.global_step = await self._count_steps() if self.global_step is None else self.global_step
+            rate = schedule.learning_rate(self.global_step or 0)
+        before, self.global_step = self.global_step, None
+        result = await self._step_once(rate, before)
+        skipped = lowering.number(result, "update_successful") == 0
+        after = int(lowering.number(result, "global_steps") or 0)
+        if (
+            self._step_may_be_pending
+            and before is not None
+            and after not in (before + 1, before + 1 - skipped)
+        ):
+            raise OutcomeUnknownError(
+                f"The service went from step {before} to {after}: a step whose reply was lost seems to have "
+                "arrived late. Load a checkpoint before training on."
+            )
+        self.global_step, self._has_gradient = after, False
+        norm = lowering.number(result, "grad_norm")
+        return StepResult(math.nan if norm is None else norm, after, rate, skipped)
+
+    async def _step_once(self, rate: float, before: int | None) -> Any:
+        """`/step` has no request key, so it is sent again only once its count shows that it was not taken."""
+        for _ in range(MAX_STEP_ATTEMPTS):
+            try:
+                submitted = await self.job.post("/step", {"learning_rate": rate}, resend=False)
+            except LostReplyError as error:
+                cause = str(error)
+            else:
+                return await self.job.collect(submitted, "step")
+            try:
+                found = None if before is None else await self._count_steps()
+            except BackendError as error:
+                found, cause = None, str(error)
+            if before is not None and found == before + 1:
+                return {"global_steps": found}
+            if before is None or found != before:
+                break
+            self._step_may_be_pending = True
+        raise OutcomeUnknownError(
+            f"Outcome unknown: the reply to a step on job {self.job.id} was lost, and its count does not "
+            "show "
+            f"whether it was taken. Load a checkpoint before training on. ({cause})"
+        )
+
+    async def _flush_gradient(self) -> None:
+        """The API can drop a gradient only by stepping, which disturbs Adam, so a load must follow."""
+        await self._add_zero_gradient()
+        await self.job.collect(await self.job.post("/step", {"learning_rate": 0.0}, resend=False), "step")
+
+    async def _discard_gradients(self) -> None:
+        if self._has_gradient or self.shared:
+            before = await self.checkpoints.create()
+            try:
+                await self._flush_gradient()
+            finally:
+                await self.checkpoints.restore(before)
+            await self.checkpoints.discard(before)
+            self.global_step, self._has_gradient = before.global_step, False
+
+    async def load(self, path: str | None, weights_only: bool) -> CheckpointResult:
+        if weights_only:
+            raise UnsupportedError(
+                "Cortex Training cannot load weights alone into a running job. Load it all."
+            )
+        folder, pointer = self.checkpoints.find(path)
+        await self.checkpoints.restore(pointer)
+        self.global_step = pointer.global_step
+        if self._has_gradient:  # whether a load clears it is not documented
+            await self._flush_gradient()
+            await self.checkpoints.restore(pointer)
+            self._has_gradient = False
+        if self.jobs.sampling:
+            await self._sync()
+        return CheckpointResult(str(folder), pointer.global_step)
+
+    async def keep_alive(self) -> None:
+        # What the service counts as activity is not documented, so this is real work.
+        job_id = self.jobs.log_prob or self.jobs.sampling
+        if job_id is not None:
+            await self.sample(job_id, {"prompts": [[0]], "sampling_params": {"max_tokens": 1, "seed": 0}})
+        elif self.findings.has_forward:
+            await self._score(Batch.of([_FILLER]), 1.0)
+        else:
+            await self._add_zero_gradient()

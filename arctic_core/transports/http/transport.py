@@ -1,0 +1,170 @@
+"""Creates, guards and releases a job on Cortex Training or on `arctic-rl serve`."""
+
+import asyncio
+import logging
+import uuid
+from contextlib import suppress
+from typing import Any
+
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ArcticError, BackendError, ConfigError
+from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, require_features
+from arctic_core.transports.base import Op, Request, Transport
+from arctic_core.transports.http import job_spec, probes
+from arctic_core.transports.http.cortex_dialect import CortexDialect, Findings
+from arctic_core.transports.http.dialect import Dialect, NativeDialect
+from arctic_core.transports.http.endpoint import Endpoint, find_endpoint
+from arctic_core.transports.http.remote_job import RemoteJob
+from arctic_core.transports.http.rest import LostReplyError, RefusedError, RestClient
+from arctic_core.transports.http.watchdog import Watchdog
+from arctic_core.wire.frames import parse_json
+from arctic_core.wire.native import EXTENSIONS
+
+logger = logging.getLogger(__name__)
+
+MAX_CREATE_ATTEMPTS = 5
+CANCEL_TIMEOUT_S = 5
+KEEP_ALIVES_PER_IDLE_TIMEOUT = 4
+
+
+def _handles(job: dict[str, Any], roles: list[Role]) -> JobHandles:
+    """Sub-jobs are numbered by type in the order of creation, so a second sampler is the reference."""
+    ids = sorted(str(sub_job["sub_job_id"]) for sub_job in job.get("sub_jobs", ()))
+    others = [each for kind in (":sampling:", ":log_prob:") for each in ids if kind in each]
+    ordered = others + [each for each in ids if ":training:" in each]
+    if len(ordered) != len(roles):
+        raise BackendError(f"The service lists the sub-jobs {ids} for the roles {', '.join(roles)}.")
+    return JobHandles(**dict(zip(roles, ordered, strict=True)))
+
+
+class HttpTransport(Transport):
+    ops = frozenset(Op)
+
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        if config.backend_options or config.trust_remote_code or config.cpu_threads:
+            raise ConfigError(
+                "A server takes no backend_options, cpu_threads or trust_remote_code. Leave them unset."
+            )
+        super().__init__(config)
+        self._rest: RestClient | None = None
+        self._dialect: Dialect | None = None
+        self._owned: RemoteJob | None = None
+        self._watchdog: Watchdog | None = None
+        self._keeping_alive: asyncio.Task[None] | None = None
+
+    async def create_jobs(self) -> ServerState:
+        config = self.config
+        endpoint = find_endpoint(config)
+        rest = self._rest = RestClient(endpoint)
+        offer = await rest.call("GET", "/capacity")
+        extended = set(EXTENSIONS) <= set(offer.get("arctic_extensions", ()))
+        limits, position_limit = None, None
+        if not extended:
+            job_spec.refuse_engine_settings(config)
+            require_features(config.requires, set(Feature) - probes.NEVER)
+            limits, position_limit = await asyncio.to_thread(job_spec.model_limits, config)
+        max_seq_len = limits.max_seq_len if limits else config.max_seq_len or job_spec.DEFAULT_MAX_SEQ_LEN
+        body = job_spec.job_body(config, str(uuid.uuid4()), max_seq_len, position_limit, extended=extended)
+        job = await self._create(rest, body, extended=extended)
+        description = await job.until_running()
+        jobs = _handles(description, config.roles)
+
+        address = {"url": endpoint.url, "token_source": endpoint.token_source, "job": job.id}
+        if limits is None:
+            capabilities = Capabilities.parse(description["arctic_capabilities"])
+            address["server_losses"] = " ".join(offer["arctic_losses"])
+            self._dialect = NativeDialect(job, jobs, config, offer["arctic_losses"])
+        else:
+            dialect = CortexDialect(
+                job, jobs, config, limits, Findings(num_ranks=max(1, config.training_gpus))
+            )
+            dialect.global_step, dialect.weight_version, dialect.shared = 0, 0, False
+            capabilities = dialect.capabilities = limits.replace(features=await probes.Probes(dialect).run())
+            address["findings"] = dialect.findings.model_dump_json()
+            self._dialect = dialect
+        self._keeping_alive = asyncio.create_task(self._keep_alive(self._dialect))
+        return ServerState(jobs=jobs, capabilities=capabilities, address=address)
+
+    def _own(self, job: RemoteJob | None) -> None:
+        assert self._rest is not None
+        self._owned = job
+        self._watchdog = self._watchdog or Watchdog()
+        endpoint = self._rest.endpoint
+        cancel_url = None if job is None else f"{endpoint.url}{job.path}:cancel"
+        self._watchdog.guard(cancel_url, self._rest.auth_headers, local=endpoint.is_local)
+
+    async def _create(self, rest: RestClient, body: dict[str, Any], *, extended: bool) -> RemoteJob:
+        """We choose the job's id, so that it can be found and cancelled even if no reply ever comes."""
+        job = RemoteJob(rest, body["job_id"], extended=extended)
+        self._own(job)
+        for attempt in range(MAX_CREATE_ATTEMPTS):
+            try:
+                reply = await rest.call("POST", "", body=body, resend=False)
+            except LostReplyError:
+                with suppress(RefusedError):
+                    await job.describe()
+                    return job
+            except ArcticError as error:
+                if attempt and isinstance(error, RefusedError) and error.status == 409:
+                    return job  # an earlier attempt has arrived after all
+                if not attempt:
+                    self._own(None)
+                raise
+            else:
+                job = RemoteJob(rest, str(reply.get("job_id") or job.id), extended=extended)
+                self._own(job)
+                return job
+        raise BackendError(
+            f"{MAX_CREATE_ATTEMPTS} requests to create job {job.id} got no reply. Check the network."
+        )
+
+    async def _keep_alive(self, dialect: Dialect) -> None:
+        while True:
+            await asyncio.sleep(self.config.cortex.idle_timeout_s / KEEP_ALIVES_PER_IDLE_TIMEOUT)
+            try:
+                async with asyncio.timeout(self.config.cortex.idle_timeout_s):
+                    await dialect.keep_alive()
+            except (ArcticError, TimeoutError) as error:
+                logger.warning("Could not tell the service that job %s is in use: %s", dialect.job.id, error)
+
+    async def attach(self, state: ServerState) -> None:
+        address = state.address
+        if "url" not in address:
+            raise ConfigError("These jobs are not on a server. Attach with their owner's reconnect_config().")
+        self._rest = RestClient(Endpoint(address["url"], address["token_source"]))
+        job = RemoteJob(self._rest, address["job"], extended="findings" not in address)
+        await job.describe()
+        if job.extended:
+            self._dialect = NativeDialect(job, state.jobs, self.config, address["server_losses"].split())
+        else:
+            findings = Findings.parse(parse_json(address["findings"]))
+            self._dialect = CortexDialect(job, state.jobs, self.config, state.capabilities, findings)
+
+    async def share(self) -> None:
+        if isinstance(self._dialect, CortexDialect):
+            self._dialect.shared = True
+
+    async def send(self, request: Request) -> Any:
+        assert self._dialect is not None
+        return await self._dialect.send(request)
+
+    async def close(self) -> None:
+        if self._keeping_alive is not None:
+            self._keeping_alive.cancel()
+        try:
+            if self._owned is not None:
+                await self._cancel(self._owned)
+        finally:
+            if self._watchdog is not None:
+                self._watchdog.release()
+            if self._rest is not None:
+                await self._rest.close()
+
+    async def _cancel(self, job: RemoteJob) -> None:
+        """Whatever goes wrong here, the watchdog keeps trying after this process has moved on."""
+        try:
+            async with asyncio.timeout(CANCEL_TIMEOUT_S):
+                await job.rest.call("POST", f"{job.path}:cancel")
+            self._own(None)
+        except Exception as error:
+            logger.info("Left the cancelling of job %s to the watchdog: %s", job.id, error)

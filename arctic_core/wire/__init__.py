@@ -1,0 +1,1 @@
+"""DSSST1, the binary format of Cortex Training, on numpy alone."""

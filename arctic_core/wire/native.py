@@ -1,0 +1,176 @@
+"""Our own requests and replies as frame values, for a server that advertises the extensions.
+
+A batch travels ragged, with each shared prefix once and runs of equal values once.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arctic_core.batch import Batch, join, shared_with_previous
+from arctic_core.errors import InputError
+from arctic_core.jobs import Capabilities
+from arctic_core.plugins import find_loss
+from arctic_core.results import Generation, LossResult, StepResult, SyncResult, WeightNorms
+from arctic_core.samples import Ints, as_token_ids, check_tokens, checked_learning_rate, checked_temperature
+from arctic_core.sampling import SamplingParams, SequenceRequest, sequence_requests
+from arctic_core.transports.base import Op
+
+EXTENSIONS = ("long_polling", "request_keys", "ragged_batches")
+# The client's settings that a job's `arctic_config` may pass on to the engine.
+ENGINE_KEYS = (
+    "seed",
+    "optimizer",
+    "dtype",
+    "device",
+    "max_seq_len",
+    "max_tokens_per_micro_batch",
+    "activation_checkpointing",
+    "max_concurrent_sequences",
+    "max_cache_tokens",
+)
+# Packing can shrink a request a thousandfold, so these bound what it unpacks to.
+MAX_REQUEST_TOKENS = 1 << 25
+MAX_REQUEST_ROWS = 1 << 16
+
+_RESULT_TYPES: dict[Op, type] = {
+    Op.FORWARD_BACKWARD: LossResult,
+    Op.STEP: StepResult,
+    Op.SYNC_WEIGHTS: SyncResult,
+    Op.WEIGHT_NORM: WeightNorms,
+}
+
+
+def _pack_runs(values: NDArray[Any]) -> dict[str, Any]:
+    starts = np.flatnonzero(np.concatenate([[True], values[1:] != values[:-1]])[: len(values)])
+    if len(starts) * 2 >= len(values):
+        return {"values": values}
+    return {"values": values[starts], "counts": np.diff(starts, append=len(values)).astype(np.int32)}
+
+
+def _unpack_runs(packed: Mapping[str, Any], length: int, dtype: type) -> NDArray[Any]:
+    values: NDArray[Any] = np.asarray(packed["values"]).astype(dtype)
+    counts = np.asarray(packed.get("counts", np.ones(values.shape)), np.int64)
+    if (
+        values.ndim != 1
+        or counts.min(initial=0) < 0
+        or counts.max(initial=0) > length
+        or counts.sum() != length
+    ):
+        raise InputError(f"An array of the batch does not have its {length} values.")
+    return np.repeat(values, counts)
+
+
+def _pack_rows(rows: list[Ints]) -> dict[str, Any]:
+    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+    shared = shared_with_previous([rows[index] for index in order])[: len(rows)]
+    tails = [rows[index][start:] for index, start in zip(order, shared, strict=True)]
+    layout = np.array([order, shared, list(map(len, tails))], np.int32)
+    return {"layout": layout, "tails": join(tails, np.int32)}
+
+
+def _unpack_rows(packed: Mapping[str, Any], capabilities: Capabilities) -> list[Ints]:
+    layout, tails = np.asarray(packed["layout"], np.int32), as_token_ids("tails", packed["tails"])
+    if layout.shape[1] > MAX_REQUEST_ROWS or layout[1:].sum(dtype=np.int64) > MAX_REQUEST_TOKENS:
+        raise InputError(f"A request may hold {MAX_REQUEST_ROWS} rows and {MAX_REQUEST_TOKENS} tokens.")
+    order, shared, lengths = layout.tolist()
+    if layout.min(initial=0) < 0 or sum(lengths) != len(tails) or sorted(order) != list(range(len(order))):
+        raise InputError("The rows' layout does not fit their tokens.")
+    rows, row, end = {}, tails[:0], 0
+    for index, num_shared, length in zip(order, shared, lengths, strict=True):
+        end += length
+        row = rows[index] = np.concatenate([row[:num_shared], tails[end - length : end]])
+        check_tokens(f"row {index}", row, capabilities)
+    return [rows[index] for index in range(len(rows))]
+
+
+def _pack_batch(batch: Batch) -> dict[str, Any]:
+    return {
+        "rows": _pack_rows(batch.rows(batch.token_ids)),
+        "loss_mask": _pack_runs(batch.loss_mask),
+        "fields": {name: _pack_runs(values) for name, values in batch.fields.items()},
+    }
+
+
+def _unpack_batch(packed: Mapping[str, Any], names: tuple[str, ...], capabilities: Capabilities) -> Batch:
+    rows = _unpack_rows(packed["rows"], capabilities)
+    offsets = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+    mask = _unpack_runs(packed["loss_mask"], int(offsets[-1]), np.bool_)
+    if mask[offsets[offsets < len(mask)]].any():
+        raise InputError("A row's first token has no log-prob, so its loss_mask must be 0.")
+    fields = {name: _unpack_runs(packed["fields"][name], int(mask.sum()), np.float32) for name in names}
+    return Batch(join(rows, np.int64), mask, offsets, fields)
+
+
+def _pack_sequences(sequences: list[SequenceRequest]) -> dict[str, Any]:
+    distinct = {params: index for index, params in enumerate(dict.fromkeys(row.params for row in sequences))}
+    return {
+        "prompts": _pack_rows([row.prompt for row in sequences]),
+        "params": [params.model_dump(mode="json", exclude_defaults=True) for params in distinct],
+        "rows": [[distinct[row.params], row.max_tokens, row.seed] for row in sequences],
+    }
+
+
+def _unpack_sequences(packed: Mapping[str, Any], capabilities: Capabilities) -> list[SequenceRequest]:
+    sequences = []
+    prompts = _unpack_rows(packed["prompts"], capabilities)
+    for prompt, (index, max_tokens, seed) in zip(prompts, packed["rows"], strict=True):
+        params = SamplingParams(**packed["params"][index] | {"n": 1, "max_tokens": max_tokens, "seed": None})
+        (checked,) = sequence_requests([prompt], params, capabilities)
+        sequences.append(
+            SequenceRequest(prompt, params, checked.max_tokens, None if seed is None else abs(int(seed)))
+        )
+    return sequences
+
+
+def pack_body(body: Mapping[str, Any]) -> dict[str, Any]:
+    packers: dict[str, Any] = {
+        "batch": _pack_batch,
+        "sequences": _pack_sequences,
+        "loss": lambda loss: {"name": loss.name, "settings": loss.model_dump(mode="json")},
+    }
+    return {key: packers[key](value) if key in packers else value for key, value in body.items()}
+
+
+def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -> dict[str, Any]:
+    """Reads only the keys that the op has, and checks them: this is a stranger's input."""
+    if op is Op.GENERATE:
+        return {"sequences": _unpack_sequences(packed["sequences"], capabilities)}
+    if op is Op.STEP:
+        return {"learning_rate": checked_learning_rate(packed["learning_rate"])}
+    if op not in (Op.FORWARD, Op.FORWARD_BACKWARD):
+        return {}
+    body: dict[str, Any] = {"temperature": checked_temperature(packed["temperature"])}
+    if op is Op.FORWARD:
+        return body | {
+            "batch": _unpack_batch(packed["batch"], (), capabilities),
+            "entropy": bool(packed["entropy"]),
+        }
+    loss = find_loss(packed["loss"]["name"]).parse(packed["loss"]["settings"])
+    return body | {"batch": _unpack_batch(packed["batch"], loss.batch_fields, capabilities), "loss": loss}
+
+
+def pack_result(op: Op, result: Any) -> Any:
+    if op is not Op.GENERATE:
+        return asdict(result) if op in _RESULT_TYPES else result
+    return {
+        "token_ids": np.array([token for reply in result for token in reply.token_ids], np.int32),
+        "logprobs": np.array([logprob for reply in result for logprob in reply.logprobs], np.float32),
+        "rows": [
+            [len(reply.token_ids), reply.text, reply.finish_reason, reply.weight_version] for reply in result
+        ],
+    }
+
+
+def unpack_result(op: Op, packed: Any) -> Any:
+    if op is not Op.GENERATE:
+        return _RESULT_TYPES[op](**packed) if op in _RESULT_TYPES else packed
+    token_ids, logprobs = packed["token_ids"].tolist(), packed["logprobs"].tolist()
+    replies, end = [], 0
+    for length, *rest in packed["rows"]:
+        start, end = end, end + length
+        replies.append(Generation(token_ids[start:end], logprobs[start:end], *rest))
+    return replies
