@@ -11,7 +11,7 @@ import torch
 from arctic_platform import wire
 
 # The loss files need only torch, but their packages import a whole GPU training stack. Stand in for those.
-for package in ("common", "rl", "rl.processors"):
+for package in ("common", "common.utils", "rl", "rl.processors"):
     module = sys.modules[f"arctic_platform.{package}"] = ModuleType(package)
     module.__path__ = [str(Path(arctic_platform.__path__[0], *package.split(".")))]
 compute_logprobs_post = import_module("arctic_platform.rl.processors.compute_logprobs").compute_logprobs_post

@@ -3,13 +3,17 @@
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+
+from tests.processes import wait_until
 
 REWARD = """
 def compute_score(solution_str, **_):
@@ -26,7 +30,7 @@ def run(tiny_model, tmp_path):
     problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(20)]
     (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
 
-    def launch(*overrides, reward=REWARD):
+    def launch(*overrides, reward=REWARD, meanwhile=lambda process: None):
         (tmp_path / "reward.py").write_text(reward)
         settings = [
             f"actor_rollout_ref.model.path={tiny_model()}",
@@ -36,18 +40,22 @@ def run(tiny_model, tmp_path):
             *("trainer.logger=[console,file]", "trainer.test_freq=2", "trainer.save_freq=2"),
             "actor_rollout_ref.actor.optim.lr=1e-3",
         ]
-        (tmp_path / "metrics.jsonl").unlink(missing_ok=True)
-        result = subprocess.run(
-            [Path(sys.executable).with_name("arctic-rl"), "run", "verl/gsm8k", *settings, *overrides],
-            cwd=tmp_path,
-            env=os.environ | {"VERL_FILE_LOGGER_PATH": str(tmp_path / "metrics.jsonl")},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
+        command = [Path(sys.executable).with_name("arctic-rl"), "run", "verl/gsm8k", *settings, *overrides]
+        log, metrics = tmp_path / "log.txt", tmp_path / "metrics.jsonl"
+        metrics.write_text("")
+        options = {"cwd": tmp_path, "env": os.environ | {"VERL_FILE_LOGGER_PATH": str(metrics)}}
+        with (
+            log.open("w") as output,
+            subprocess.Popen(command, stdout=output, stderr=output, **options) as process,
+        ):
+            try:
+                meanwhile(process)
+                process.wait(400)
+            finally:
+                process.terminate()
+        result = subprocess.CompletedProcess(command, process.returncode, log.read_text())
         print(result.stdout[-6000:])
-        lines = (tmp_path / "metrics.jsonl").read_text().splitlines()
-        return result, {row["step"]: row["data"] for row in map(json.loads, lines)}
+        return result, {row["step"]: row["data"] for row in map(json.loads, metrics.read_text().splitlines())}
 
     return launch
 
@@ -103,3 +111,23 @@ def test_failed_rollouts_stop_the_run(run):
     assert not metrics
     assert "Rollouts failed for 2 train prompts at step 1" in result.stdout
     assert "ZeroDivisionError" in result.stdout
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_one_key_moves_a_run_to_cortex_and_its_job_ends_with_the_driver(ending, run, cortex_server, tmp_path):
+    def end_the_driver(launcher):
+        trained = tmp_path / "run" / "global_step_4" / "data.pt"
+        wait_until(lambda: trained.exists() or launcher.poll() is not None, timeout_s=300)
+        (job,) = cortex_server.board.active
+        (driver,) = psutil.Process(launcher.pid).children()
+        driver.send_signal(ending)
+        wait_until(lambda: job.status == "cancelled", timeout_s=15)
+
+    _, metrics = run(
+        *("remote_backend.backend=cortex", f"remote_backend.cortex.cortex_base_url={cortex_server.url}"),
+        *("trainer.default_local_dir=run", "trainer.max_actor_ckpt_to_keep=1"),
+        meanwhile=end_the_driver,
+    )
+    for step in (1, 2, 3):
+        assert metrics[step]["actor/grad_norm"] > 0
+        assert metrics[step]["training/rollout_probs_diff_max"] < 1e-4

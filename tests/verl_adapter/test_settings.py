@@ -5,7 +5,7 @@ import pytest
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
 
-from arctic_core import ConfigError, InputError
+from arctic_core import ConfigError, InputError, UnsupportedError
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.replica import RolloutServer
 from arctic_plugins.verl.settings import client_config
@@ -82,3 +82,20 @@ def test_the_rollout_server_answers_as_verls_agent_loops_expect(verl_config):
             await backend.destroy()
 
     asyncio.run(run())
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("actor_rollout_ref.actor.entropy_coeff=0.01", "compute entropy"),
+        ("actor_rollout_ref.rollout.temperature=0.7", "reference model at a temperature"),
+    ],
+)
+def test_a_recipe_that_cortex_cannot_honour_is_refused_before_a_job_exists(
+    override, message, verl_config, cortex_server
+):
+    cortex = ("remote_backend.backend=cortex", f"remote_backend.cortex.base_url={cortex_server.url}")
+    before = len(cortex_server.board.jobs)
+    with pytest.raises(UnsupportedError, match=message):
+        ArcticBackend.from_config(verl_config(override, *cortex, recipe="verl/gsm8k"))
+    assert len(cortex_server.board.jobs) == before

@@ -5,14 +5,14 @@ import math
 import time
 from collections.abc import Hashable
 
-MIN_INTERVAL_S, MAX_INTERVAL_S = 0.1, 2.0
+MIN_INTERVAL_S, MAX_INTERVAL_S = 0.11, 2.0
 # A long op is polled less often, at a cost of at most this share of its time.
 INTERVAL_SHARE = 0.02
 PRECISION_S = 0.02
 
 
 class PollSchedule:
-    """At most ten polls a second in all. One of them is aimed at when this kind of op ended before."""
+    """Under ten polls a second in all. One of them is aimed at when this kind of op ended before."""
 
     def __init__(self) -> None:
         self._next_free = 0.0
