@@ -101,6 +101,8 @@ def _check(spec: JobSpec, options: ServerOptions) -> None:
         options.check_model(sub_job.model_name)
         if found := [key for key in UNSUPPORTED_KEYS if getattr(sub_job.block, key, None)]:
             raise ConfigError(f"This server cannot honour {', '.join(found)}. Remove that.")
+        if getattr(sub_job.block, "vllm_config", {}).get("logprobs_mode") not in (None, "processed_logprobs"):
+            raise ConfigError("This server's sampler has only logprobs_mode='processed_logprobs'.")
         if sub_job.block.n_gpus > 1 and not options.cortex_only:
             raise ConfigError(
                 f"n_gpus={sub_job.block.n_gpus}, but this server runs one worker per role. Set it to 1."

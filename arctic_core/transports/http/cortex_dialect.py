@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import math
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +22,7 @@ from arctic_core.settings import Settings
 from arctic_core.transports.base import Op, Request
 from arctic_core.transports.http import lowering
 from arctic_core.transports.http.dialect import Dialect, combine
-from arctic_core.transports.http.remote_job import RemoteJob
+from arctic_core.transports.http.remote_job import RemoteJob, WorkFailedError
 from arctic_core.transports.http.rest import LostReplyError
 from arctic_core.wire import frames
 
@@ -169,8 +170,8 @@ class CortexDialect(Dialect):
             raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
         schedule = self.config.optimizer
         if rate is None:
-            if self.shared and (schedule.warmup_steps or schedule.schedule != "constant"):
-                self.global_step = await self._count_steps() if self.global_step is None else self.global_step
+            if self.global_step is None and (schedule.warmup_steps or schedule.schedule != "constant"):
+                self.global_step = await self._count_steps()
             rate = schedule.learning_rate(self.global_step or 0)
         before, self.global_step = self.global_step, None
         result = await self._step_once(rate, before)
@@ -197,7 +198,13 @@ class CortexDialect(Dialect):
             except LostReplyError as error:
                 cause = str(error)
             else:
-                return await self.job.collect(submitted, "step")
+                try:
+                    return await self.job.collect(submitted, "step")
+                except WorkFailedError:
+                    raise
+                except BackendError as error:  # it was taken in, but its end was never seen
+                    cause = str(error)
+                    break
             try:
                 found = None if before is None else await self._count_steps()
             except BackendError as error:
@@ -216,7 +223,8 @@ class CortexDialect(Dialect):
     async def _flush_gradient(self) -> None:
         """The API can drop a gradient only by stepping, which disturbs Adam, so a load must follow."""
         await self._add_zero_gradient()
-        await self.job.collect(await self.job.post("/step", {"learning_rate": 0.0}, resend=False), "step")
+        with suppress(WorkFailedError):  # as when the service itself refuses a partial gradient
+            await self.job.collect(await self.job.post("/step", {"learning_rate": 0.0}, resend=False), "step")
 
     async def _discard_gradients(self) -> None:
         if self._has_gradient or self.shared:
