@@ -107,8 +107,9 @@ def _json_line(number: int, line: str) -> Any:
 
 def _problem(source: str, number: int, row: Any) -> Problem:
     cells = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+    cells = {key: value for key, value in cells.items() if value is not None and str(value).strip()}
     question, solution = cells.get("question"), cells.get("answer")
-    if not isinstance(question, str) or not question.strip() or solution is None:
+    if not isinstance(question, str) or solution is None:
         raise ConfigError(
             f"Row {number} of {source} needs a 'question' and an 'answer'; it has {sorted(cells)}. "
             "For a file in the framework's own format, use the framework's own data loader."

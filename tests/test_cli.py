@@ -36,6 +36,7 @@ def test_an_override_replaces_the_recipes_value(capsys):
         RECIPE.encode(),
         b"\xef\xbb\xbf" + RECIPE.replace("\n", "\r\n").encode(),
         RECIPE.encode("utf-16"),
+        RECIPE.replace("seed: 3", "seed: '3'").encode(),
         RECIPE.replace("1.0e-5", "1e-5").replace("verl", "VERL").encode(),
     ],
 )

@@ -19,11 +19,30 @@ def arctic_rl_frameworks() -> list[Framework]:
 
 def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     """Settings become overrides rather than a config file, because Hydra checks only overrides' keys."""
-    if importlib.util.find_spec("verl") is None:
-        raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
+    textual = _textual_keys()
     replaced = {override.partition("=")[0].lstrip("+~") for override in overrides}
-    own = [f"{key}={_literal(value)}" for key, value in _flatten(settings) if key.lstrip("+") not in replaced]
+    own = [
+        # A number or switch that was saved in quotes is still one: to verl, "false" would be true.
+        f"{key}={value if not textual.get(key, True) and _is_plain_scalar(value) else _literal(value)}"
+        for key, value in _flatten(settings)
+        if key.lstrip("+") not in replaced
+    ]
     return [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo", *own, *overrides]
+
+
+def _textual_keys() -> dict[str, bool]:
+    """For each of verl's keys, whether its default is text."""
+    verl = importlib.util.find_spec("verl")
+    if verl is None or verl.origin is None:
+        raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
+    import yaml
+
+    defaults = Path(verl.origin).parent / "trainer" / "config" / "_generated_ppo_trainer.yaml"
+    return {key: isinstance(value, str) for key, value in _flatten(yaml.safe_load(defaults.read_bytes()))}
+
+
+def _is_plain_scalar(value: Any) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(r"(?i)true|false|-?\d+(\.\d*)?(e-?\d+)?", value))
 
 
 def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
