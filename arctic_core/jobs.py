@@ -1,7 +1,7 @@
 """What a client knows about its jobs, in a form that can travel to another process."""
 
 from collections.abc import Set
-from enum import StrEnum
+from enum import StrEnum, auto
 
 from arctic_core.errors import StateError, UnsupportedError
 from arctic_core.settings import Settings
@@ -37,17 +37,26 @@ class JobHandles(Settings):
 
 
 class Feature(StrEnum):
-    """What a backend may lack. Each value ends the sentence "This backend cannot ..."."""
+    """What a backend may lack."""
 
-    SCORING = "score tokens with the policy"
-    ENTROPY = "compute entropy"
-    TRAINING_TEMPERATURE = "score or train at a temperature other than 1"
-    REFERENCE_TEMPERATURE = "score with the reference model at a temperature other than 1"
-    SAMPLING_TEMPERATURE = "report sampling log-probs at a temperature other than 1"
-    UNFILTERED_LOGPROBS = (
-        "report log-probs from before filters and penalties (pass logprobs_mode='processed')"
-    )
-    FILTERED_LOGPROBS = "report log-probs from after filters and penalties (pass logprobs_mode='tempered')"
+    SCORING = auto()
+    ENTROPY = auto()
+    TRAINING_TEMPERATURE = auto()
+    REFERENCE_TEMPERATURE = auto()
+    SAMPLING_TEMPERATURE = auto()
+    UNFILTERED_LOGPROBS = auto()
+    FILTERED_LOGPROBS = auto()
+
+
+_ABILITIES = {
+    Feature.SCORING: "score tokens with the policy",
+    Feature.ENTROPY: "compute entropy",
+    Feature.TRAINING_TEMPERATURE: "score or train at a temperature other than 1",
+    Feature.REFERENCE_TEMPERATURE: "score with the reference model at a temperature other than 1",
+    Feature.SAMPLING_TEMPERATURE: "report sampling log-probs at a temperature other than 1",
+    Feature.UNFILTERED_LOGPROBS: "report log-probs from before filters (pass logprobs_mode='processed')",
+    Feature.FILTERED_LOGPROBS: "report log-probs from after filters (pass logprobs_mode='tempered')",
+}
 
 
 def scoring_features(temperature: float, *, reference: bool = False, entropy: bool = False) -> set[Feature]:
@@ -60,7 +69,7 @@ def scoring_features(temperature: float, *, reference: bool = False, entropy: bo
 
 
 def require_features(needed: Set[Feature], offered: Set[Feature]) -> None:
-    if missing := sorted(needed - offered):
+    if missing := sorted(_ABILITIES[feature] for feature in needed - offered):
         raise UnsupportedError(
             f"This backend cannot {', or '.join(missing)}. Change that setting, or use the onprem backend."
         )
