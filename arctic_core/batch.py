@@ -31,6 +31,11 @@ def runs_within(
         yield slice(start, len(sizes))
 
 
+def prefix_order(rows: Sequence[Ints]) -> list[int]:
+    """Row numbers in an order that puts rows with a common prefix side by side."""
+    return sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+
+
 def _shared_length(left: Ints, right: Ints) -> int:
     length = min(len(left), len(right))
     differs = left[:length] != right[:length]
@@ -77,7 +82,7 @@ class Batch:
     def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
         """The rows that have targets, like ones together, with the numbers of each part's targets."""
         rows, masks, bounds = self.rows(self.token_ids), self.rows(self.loss_mask), self.target_offsets
-        order = sorted(np.flatnonzero(np.diff(bounds)).tolist(), key=lambda index: rows[index].tobytes())
+        order = [index for index in prefix_order(rows) if masks[index].any()]
         for run in runs_within([len(rows[index]) for index in order], max_cells, max_rows, padded=padded):
             chosen = order[run]
             targets = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in chosen])

@@ -167,6 +167,13 @@ class ArcticRLClientConfig(Settings):
             raise ValueError('comm_protocol="http" and url= go together. Set both or neither.')
         return self
 
+    def check_max_seq_len(self, num_positions: int) -> None:
+        if self.max_seq_len and self.max_seq_len > num_positions:
+            raise ConfigError(
+                f"max_seq_len={self.max_seq_len} is over the {num_positions} positions of "
+                f"{self.model_name!r}. Lower it."
+            )
+
     def num_workers(self, role: Role) -> int:
         count: int = getattr(self, f"{role}_gpus")
         return count

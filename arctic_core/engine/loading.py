@@ -7,7 +7,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.hub import cached_file
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.errors import ConfigError, ModelError
+from arctic_core.errors import ModelError
 
 # For models whose config states no limit.
 DEFAULT_MAX_SEQ_LEN = 8192
@@ -67,11 +67,7 @@ def max_seq_len(config: ArcticRLClientConfig, architecture: Any) -> int:
     limit = getattr(architecture, "max_position_embeddings", None) or getattr(architecture, "max_seq_len", 0)
     if not limit or limit < 0:
         return config.max_seq_len or DEFAULT_MAX_SEQ_LEN
-    if config.max_seq_len and config.max_seq_len > limit:
-        raise ConfigError(
-            f"max_seq_len={config.max_seq_len} is over the {limit} positions of "
-            f"{config.model_name!r}. Lower it."
-        )
+    config.check_max_seq_len(limit)
     return int(config.max_seq_len or limit)
 
 

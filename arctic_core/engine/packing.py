@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from arctic_core.batch import shared_with_previous
+from arctic_core.batch import prefix_order, shared_with_previous
 from arctic_core.samples import Ints
 
 # A micro-batch may end early only where that repeats at most this share of its tokens in the next.
@@ -24,7 +24,7 @@ def shared_batches(rows: Sequence[Ints], limit: int, enough: int) -> Iterator[li
     A micro-batch ends once it has `enough` tokens and little would be repeated. At the limit it ends
     where least is repeated. A row over the limit goes alone.
     """
-    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+    order = prefix_order(rows)
     shared = shared_with_previous([rows[index] for index in order])
     start = 0
     while start < len(order):

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arctic_core.batch import Batch, join, shared_with_previous
+from arctic_core.batch import Batch, join, prefix_order, shared_with_previous
 from arctic_core.errors import InputError
 from arctic_core.jobs import Capabilities
 from arctic_core.plugins import find_loss
@@ -65,7 +65,7 @@ def _unpack_runs(packed: Mapping[str, Any], length: int, dtype: type) -> NDArray
 
 
 def _pack_rows(rows: list[Ints]) -> dict[str, Any]:
-    order = sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+    order = prefix_order(rows)
     shared = shared_with_previous([rows[index] for index in order])[: len(rows)]
     tails = [rows[index][start:] for index, start in zip(order, shared, strict=True)]
     layout = np.array([order, shared, list(map(len, tails))], np.int32)

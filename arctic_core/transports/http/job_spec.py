@@ -33,11 +33,8 @@ def model_limits(config: ArcticRLClientConfig) -> tuple[Capabilities, int | None
         architecture = {}
     architecture = architecture | (architecture.get("text_config") or {})
     limit = architecture.get("max_position_embeddings") or architecture.get("n_positions")
-    if limit and (config.max_seq_len or 0) > limit:
-        raise ConfigError(
-            f"max_seq_len={config.max_seq_len} is over the {limit} positions of {config.model_name!r}. "
-            "Lower it."
-        )
+    if limit:
+        config.check_max_seq_len(limit)
     return Capabilities(
         vocab_size=architecture.get("vocab_size", UNKNOWN_VOCAB_SIZE),
         max_seq_len=config.max_seq_len or min(limit or DEFAULT_MAX_SEQ_LEN, DEFAULT_MAX_SEQ_LEN),
