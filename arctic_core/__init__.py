@@ -2,7 +2,7 @@
 
 from arctic_core.batch import Batch
 from arctic_core.client import ArcticRLClient
-from arctic_core.config import ArcticRLClientConfig, CortexConfig, OptimizerConfig
+from arctic_core.config import ArcticRLClientConfig, CortexConfig, LoraConfig, OptimizerConfig
 from arctic_core.errors import (
     ArcticError,
     BackendError,
@@ -17,12 +17,13 @@ from arctic_core.errors import (
     StateError,
     UnsupportedError,
     WireError,
+    suggest,
 )
 from arctic_core.factory import create_arctic_rl_client
 from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
-from arctic_core.plugins import Backend, Framework, hookimpl, register_plugin
+from arctic_core.plugins import Backend, Command, Framework, hookimpl, register_plugin
 from arctic_core.results import (
     CheckpointResult,
     ForwardResult,
@@ -48,6 +49,7 @@ __all__ = [
     "Capabilities",
     "CheckpointError",
     "CheckpointResult",
+    "Command",
     "ConfigError",
     "CortexConfig",
     "CrossEntropyLoss",
@@ -58,6 +60,7 @@ __all__ = [
     "Generation",
     "InputError",
     "JobHandles",
+    "LoraConfig",
     "Loss",
     "LossError",
     "LossResult",
@@ -86,5 +89,6 @@ __all__ = [
     "hookimpl",
     "register_plugin",
     "scoring_features",
+    "suggest",
     "usable_cores",
 ]

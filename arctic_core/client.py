@@ -14,7 +14,7 @@ from arctic_core.batch import Batch
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.dispatch import Dispatcher
 from arctic_core.errors import InputError, StateError
-from arctic_core.function_loss import LINEAR_LOSS, LossFunction, linearize
+from arctic_core.function_loss import LossFunction, linearize
 from arctic_core.futures import OpFuture, spawn
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import Loss
@@ -110,14 +110,27 @@ class ArcticRLClient:
         return ForwardResult(batch.spread(logprobs), batch.spread(entropies) if entropy else None)
 
     def fwd_bwd(
-        self, samples: Iterable[Sample], loss: str | Loss | LossFunction = "ppo", temperature: float = 1.0
+        self,
+        samples: Iterable[Sample],
+        loss: str | Loss | LossFunction = "ppo",
+        temperature: float = 1.0,
+        *,
+        entropy: bool = False,
+        scores: ForwardResult | None = None,
     ) -> OpFuture[LossResult]:
-        """Add the loss's gradient to what the next `step` applies."""
+        """Add the loss's gradient to what the next `step` applies.
+
+        The last two are for a function. `entropy` gives it the entropies as a third argument. `scores`
+        saves its forward pass: it is `fwd_no_grad`'s result for the same samples, temperature and weights.
+        """
         job_id = self.jobs.require(Role.TRAINING, "fwd_bwd")
         rows = checked_samples(samples, self.capabilities)
         temperature = checked_temperature(temperature)
         chosen = find_loss(loss)() if isinstance(loss, str) else loss
-        entropy = isinstance(chosen, Loss) and chosen.needs_entropy
+        if isinstance(chosen, Loss):
+            if entropy or scores:
+                raise InputError(f"entropy= and scores= are for a loss function, not for {chosen!r}.")
+            entropy = chosen.needs_entropy
         self.capabilities.require(scoring_features(temperature, entropy=entropy) - {Feature.SCORING})
 
         def backward(batch: Batch, loss: Loss) -> Awaitable[LossResult]:
@@ -130,10 +143,14 @@ class ArcticRLClient:
         if isinstance(chosen, type) or not callable(chosen):
             raise InputError(f"loss={loss!r} must be a name, a Loss object such as PPOLoss(), or a function.")
 
+        if scores is not None:
+            _score_columns(scores, rows, entropy)
+
         async def through_function() -> LossResult:
-            scored = await self._forward(job_id, Batch.of(rows), temperature)
-            result, linear = await asyncio.to_thread(linearize, chosen, rows, scored.logprobs)
-            await backward(linear, LINEAR_LOSS)
+            scored = scores or await self._forward(job_id, Batch.of(rows), temperature, entropy)
+            columns = _score_columns(scored, rows, entropy)
+            result, batch, linear = await asyncio.to_thread(linearize, chosen, rows, columns)
+            await backward(batch, linear)
             return result
 
         return self._accumulate(through_function)
@@ -148,10 +165,15 @@ class ArcticRLClient:
 
         return self._dispatcher.ordered(run)
 
-    def step(self, learning_rate: float | None = None) -> OpFuture[StepResult]:
-        """Clip and apply the gradient. `learning_rate` replaces the schedule's for this step."""
+    def step(
+        self, learning_rate: float | None = None, *, optimizer: Mapping[str, Any] | None = None
+    ) -> OpFuture[StepResult]:
+        """Clip and apply the gradient. For this step, the arguments replace the config's settings."""
         job_id = self.jobs.require(Role.TRAINING, "step")
-        rate = checked_learning_rate(learning_rate)
+        body: dict[str, Any] = {"learning_rate": checked_learning_rate(learning_rate)}
+        if optimizer and (changed := self.config.optimizer.replace(**optimizer)) != self.config.optimizer:
+            self.capabilities.require({Feature.STEP_OPTIMIZER})
+            body["optimizer"] = changed
 
         async def run() -> StepResult:
             if (fault := self._gradient_fault) is not None:
@@ -161,7 +183,7 @@ class ArcticRLClient:
                     f"No step was taken, because an earlier fwd_bwd failed: {fault} "
                     "The partial gradient is dropped; submit the whole batch again."
                 ) from fault
-            result: StepResult = await self._dispatcher.send(Op.STEP, job_id, learning_rate=rate)
+            result: StepResult = await self._dispatcher.send(Op.STEP, job_id, **body)
             return result
 
         return self._dispatcher.ordered(run)
@@ -201,9 +223,12 @@ class ArcticRLClient:
         """Delete the checkpoint at `path`, wherever the backend keeps it. Other files in its folder stay."""
         return self._submit(Op.DELETE_CHECKPOINT, Role.TRAINING, path=_checked_path(path))
 
-    def export_hf(self, path: PathLike) -> OpFuture[CheckpointResult]:
-        """Write the model and tokenizer to a new or empty folder, for `from_pretrained`."""
-        return self._submit(Op.EXPORT_HF, Role.TRAINING, path=_checked_path(path))
+    def export_hf(self, path: PathLike, *, adapter_only: bool = False) -> OpFuture[CheckpointResult]:
+        """Write the model and tokenizer, or the LoRA adapter alone, to a new or empty folder."""
+        if adapter_only and not self.config.lora:
+            raise InputError("adapter_only=True needs a client with lora= set.")
+        options: dict[str, Any] = {"adapter_only": adapter_only} if self.config.lora else {}
+        return self._submit(Op.EXPORT_HF, Role.TRAINING, path=_checked_path(path), **options)
 
     def reset_prefix_cache(self) -> OpFuture[None]:
         """Wait for running generations, then free the sampler's cache."""
@@ -269,6 +294,15 @@ class ArcticRLClient:
 
     def __reduce__(self) -> Any:
         raise StateError("A client cannot be pickled. Send reconnect_config() and create a client from it.")
+
+
+def _score_columns(scores: ForwardResult, samples: list[Sample], entropy: bool) -> list[list[Floats]]:
+    columns = [scores.logprobs, *([scores.entropies or []] if entropy else [])]
+    if any(list(map(len, column)) != list(map(len, samples)) for column in columns):
+        raise InputError(
+            f"scores must come from fwd_no_grad(samples, entropy={entropy}) on the same samples."
+        )
+    return columns
 
 
 def _checked_path(path: PathLike) -> str:

@@ -62,6 +62,17 @@ class OptimizerConfig(Settings):
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
 
 
+class LoraConfig(Settings):
+    """Train a low-rank adapter and leave the model's own weights frozen."""
+
+    rank: PositiveInt
+    alpha: PositiveInt = 16
+    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
+    exclude_modules: str | tuple[str, ...] | None = None
+    init: Literal["kaiming", "gaussian"] = "kaiming"
+    adapter_path: PathText | None = None
+
+
 def _variable_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z_]\w{0,79}", name, re.ASCII):  # the value is not shown: it may be a token
         raise ValueError("this must be the name of an environment variable, not the token itself.")
@@ -133,6 +144,7 @@ class ArcticRLClientConfig(Settings):
     requires: frozenset[Feature] = frozenset()
     seed: NonNegativeInt = 0
     optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig | None = None
 
     max_tokens_per_micro_batch: PositiveInt = 8192
     activation_checkpointing: bool | Literal["auto"] = "auto"
@@ -173,6 +185,11 @@ class ArcticRLClientConfig(Settings):
                 f"max_seq_len={self.max_seq_len} is over the {num_positions} positions of "
                 f"{self.model_name!r}. Lower it."
             )
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """All that the backend must offer."""
+        return self.requires | ({Feature.LORA} if self.lora else set())
 
     def num_workers(self, role: Role) -> int:
         count: int = getattr(self, f"{role}_gpus")

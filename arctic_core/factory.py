@@ -38,7 +38,7 @@ async def _open(transport: Transport, existing: ServerState | None) -> ServerSta
         async with asyncio.timeout(config.startup_timeout_s):
             if existing is None:
                 state = await transport.create_jobs()
-                state.capabilities.require(config.requires)
+                state.capabilities.require(config.features)
                 return state
             await transport.attach(existing)
             return existing

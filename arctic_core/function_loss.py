@@ -9,48 +9,57 @@ import numpy as np
 
 from arctic_core.batch import Batch
 from arctic_core.errors import LossError, UnsupportedError
-from arctic_core.losses import CrossEntropyLoss, LinearLoss, Loss
+from arctic_core.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss
 from arctic_core.results import LossResult
 from arctic_core.samples import Floats, Sample
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-LossFunction = Callable[[Sequence[Sample], list["Tensor"]], "Tensor | tuple[Tensor, Mapping[str, Any]]"]
+LossFunction = Callable[..., "Tensor | tuple[Tensor, Mapping[str, Any]]"]
+"""Takes the samples, a list of their log-probs and, if asked for, a list of their entropies."""
 
 LINEAR_LOSS = LinearLoss()
 
 
 def linearize(
-    function: LossFunction, samples: Sequence[Sample], logprobs: Sequence[Floats]
-) -> tuple[LossResult, Batch]:
-    """The function's value, and the batch whose `LINEAR_LOSS` has the same gradient."""
+    function: LossFunction, samples: Sequence[Sample], columns: Sequence[Sequence[Floats]]
+) -> tuple[LossResult, Batch, Loss]:
+    """The function's value at `columns`, and a batch and linear loss with the same gradient."""
+    batch = Batch.of(samples)
     try:
-        result, slopes = _differentiate(function, samples, logprobs)
-        linear = [
-            Sample(sample.token_ids, sample.loss_mask, weights=-slope)
-            for sample, slope in zip(samples, slopes, strict=True)
-        ]
+        result, slopes = _differentiate(function, samples, columns)
+        if not np.isfinite(slopes[:, batch.loss_mask]).all():
+            raise FloatingPointError("its gradient is not finite.")
     except Exception as error:
         raise LossError(
             f"The loss function {getattr(function, '__name__', function)!r} failed: "
             f"{type(error).__name__}: {error} It must map (samples, logprobs) to a scalar torch tensor "
             "with a finite gradient in the log-probs, or to that and a dict of metrics."
         ) from error
-    return result, LINEAR_LOSS.batch(linear)
+    # Rows without a gradient, such as a group of equal rewards, then cost the backend nothing.
+    mask = batch.loss_mask & slopes.any(0)
+    of_logprobs, *of_entropies = slopes[:, mask]
+    ones = np.ones_like(of_logprobs)
+    if np.any(of_entropies):
+        fields = {"weights": ones, "logprob_slopes": of_logprobs, "entropy_slopes": of_entropies[0]}
+        return result, replace(batch, loss_mask=mask, fields=fields), LinearEntropyLoss()
+    fields = {"weights": -of_logprobs, "importance_weights": ones}
+    return result, replace(batch, loss_mask=mask, fields=fields), LINEAR_LOSS
 
 
 def _differentiate(
-    function: LossFunction, samples: Sequence[Sample], logprobs: Sequence[Floats]
-) -> tuple[LossResult, list[Floats]]:
+    function: LossFunction, samples: Sequence[Sample], columns: Sequence[Sequence[Floats]]
+) -> tuple[LossResult, Floats]:
+    """The slopes are [columns, tokens]."""
     import torch
 
-    leaves = [torch.tensor(row, requires_grad=True) for row in logprobs]
-    output = function(samples, leaves)
+    leaves = [[torch.tensor(row, requires_grad=True) for row in column] for column in columns]
+    output = function(samples, *leaves)
     loss, metrics = output if isinstance(output, tuple) else (output, {})
-    slopes = torch.autograd.grad(loss, leaves, materialize_grads=True)
+    slopes = torch.autograd.grad(loss, [leaf for column in leaves for leaf in column], materialize_grads=True)
     numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
-    return LossResult(loss.item(), numbers), [np.asarray(slope.numpy(), np.float32) for slope in slopes]
+    return LossResult(loss.item(), numbers), torch.cat(slopes).view(len(columns), -1).numpy()
 
 
 def linearize_terms(loss: Loss, batch: Batch, logprobs: Floats) -> tuple[LossResult, Batch]:

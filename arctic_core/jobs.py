@@ -46,6 +46,12 @@ class Feature(StrEnum):
     SAMPLING_TEMPERATURE = auto()
     UNFILTERED_LOGPROBS = auto()
     FILTERED_LOGPROBS = auto()
+    LORA = auto()
+    STEP_OPTIMIZER = auto()
+
+
+# A backend that says nothing of these might ignore the settings behind them.
+_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER}
 
 
 _ABILITIES = {
@@ -56,6 +62,8 @@ _ABILITIES = {
     Feature.SAMPLING_TEMPERATURE: "report sampling log-probs at a temperature other than 1",
     Feature.UNFILTERED_LOGPROBS: "report log-probs from before filters (pass logprobs_mode='processed')",
     Feature.FILTERED_LOGPROBS: "report log-probs from after filters (pass logprobs_mode='tempered')",
+    Feature.LORA: "train a LoRA adapter",
+    Feature.STEP_OPTIMIZER: "take a step with other Adam settings than those in config.optimizer",
 }
 
 
@@ -83,7 +91,7 @@ class Capabilities(Settings):
     has_tokenizer: bool
     shares_prompts: bool
     """Whether a prefix common to several rows is computed once."""
-    features: frozenset[Feature] = frozenset(Feature)
+    features: frozenset[Feature] = frozenset(Feature) - _OPT_IN
 
     def require(self, needed: Set[Feature]) -> None:
         require_features(needed, self.features)

@@ -120,6 +120,25 @@ class LinearLoss(CrossEntropyLoss):
     aggregation: Aggregation = "token-sum"
 
 
+class LinearEntropyLoss(LinearLoss):
+    """The same for a loss that also depends on the entropies."""
+
+    name = "linear_entropy"
+
+    @property
+    def batch_fields(self) -> tuple[str, ...]:
+        return "weights", "logprob_slopes", "entropy_slopes"
+
+    @property
+    def needs_entropy(self) -> bool:
+        return True
+
+    def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
+        return inputs["logprob_slopes"] * inputs["logprobs"] + inputs["entropy_slopes"] * inputs[
+            "entropy"
+        ], {}
+
+
 class PPOLoss(Loss):
     """The clipped policy loss, plus `kl_coef` x KL to the reference, minus `entropy_coef` x entropy."""
 

@@ -1,5 +1,6 @@
 """The one extension mechanism: pluggy hooks, found through the `arctic_rl` entry-point group."""
 
+import argparse
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -50,6 +51,18 @@ class Framework:
     """The folder of its recipes."""
     command: Callable[[Mapping[str, Any], Sequence[str]], list[str]]
     """Maps a recipe's settings and the user's `key=value` overrides to the framework's stock command."""
+    starts_ray: bool = True
+    """Whether that command starts a Ray of its own, which the launcher then keeps on loopback."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """A command of `arctic-rl`."""
+
+    name: str
+    help: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], int]
 
 
 class Hooks:
@@ -66,6 +79,11 @@ class Hooks:
     @hookspec
     def arctic_rl_frameworks(self) -> Iterable[Framework]:
         """The frameworks that this plugin adapts."""
+        return ()
+
+    @hookspec
+    def arctic_rl_commands(self) -> Iterable[Command]:
+        """The commands that this plugin adds to `arctic-rl`."""
         return ()
 
 
@@ -132,3 +150,7 @@ def find_loss(name: str) -> type[Loss]:
 
 def frameworks() -> dict[str, Framework]:
     return _by_name(_manager().hook.arctic_rl_frameworks)
+
+
+def commands() -> dict[str, Command]:
+    return _by_name(_manager().hook.arctic_rl_commands)

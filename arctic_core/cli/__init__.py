@@ -4,17 +4,19 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from arctic_core.cli import run, serve
 from arctic_core.errors import ArcticError
+from arctic_core.plugins import commands
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="arctic-rl", description="Run RL recipes on any Arctic backend.")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, serve):
-        module.add_command(commands)
-    options = parser.parse_args(arguments)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
+        for name, command in sorted(commands().items()):
+            own = choices.add_parser(name, help=command.help, description=command.help)
+            command.add_arguments(own)
+            own.set_defaults(handler=command.run)
+        options = parser.parse_args(arguments)
         return int(options.handler(options))
     except ArcticError as error:
         print(f"arctic-rl: {error}", file=sys.stderr)

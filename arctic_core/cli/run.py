@@ -17,12 +17,10 @@ from arctic_core.summary import SUMMARY_FILE_VARIABLE
 from arctic_core.transports.ray_cluster import existing_ray_address, private_ray_environment
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("run", help="run a recipe", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
     parser.add_argument("recipe", help="a name such as verl/arithmetic, or the path of a yaml file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="in the framework's own syntax")
-    parser.set_defaults(handler=run)
 
 
 def run(options: argparse.Namespace) -> int:
@@ -36,7 +34,8 @@ def run(options: argparse.Namespace) -> int:
         return 0
 
     started = time.monotonic()
-    ray_variables: Any = nullcontext({}) if existing_ray_address() else private_ray_environment()
+    starts_ray = recipe.framework.starts_ray and not existing_ray_address()
+    ray_variables: Any = private_ray_environment() if starts_ray else nullcontext({})
     with tempfile.TemporaryDirectory(prefix="arctic-run-") as scratch, ray_variables as for_ray:
         summary = Path(scratch, "summary.txt")
         status = _wait_for(command, os.environ | for_ray | {SUMMARY_FILE_VARIABLE: str(summary)})

@@ -5,7 +5,6 @@ import importlib.util
 import os
 import socket
 from pathlib import Path
-from typing import Any
 
 from arctic_core.errors import ConfigError
 from arctic_core.transports.http.endpoint import SERVER_TOKEN_VARIABLE, is_loopback
@@ -14,8 +13,7 @@ MIN_TOKEN_LENGTH = 16
 SHUTDOWN_GRACE_S = 2
 
 
-def add_command(commands: Any) -> None:
-    parser = commands.add_parser("serve", help="run a training server", description=__doc__)
+def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", default="127.0.0.1", help=f"any but loopback needs {SERVER_TOKEN_VARIABLE}")
     parser.add_argument("--port", type=int, default=8000, help="0 picks a free one (default: %(default)s)")
     parser.add_argument(
@@ -33,7 +31,6 @@ def add_command(commands: Any) -> None:
         "--tls-cert", help="a PEM certificate; clients send tokens off loopback over https only"
     )
     parser.add_argument("--tls-key", help="its private key, if that is a separate file")
-    parser.set_defaults(handler=serve)
 
 
 def serve(options: argparse.Namespace) -> int:

@@ -7,7 +7,6 @@ folder always holds one whole checkpoint or none, even when a save over an older
 import json
 import os
 import re
-import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -40,6 +39,7 @@ class Manifest(Settings):
     saved_at_ns: int
     global_step: NonNegativeInt
     sampler_state: dict[str, Any] | None
+    lora_alpha: int | None = None
 
     def file_name(self, part: str) -> str:
         return f"{part}-{self.save_id}.safetensors"
@@ -99,7 +99,7 @@ def _write(folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Te
         for part, tensors in parts.items():
             save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, files[part])
             _flush(files[part])
-        draft.write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
+        draft.write_text(manifest.model_dump_json(indent=2, exclude_defaults=True), encoding="utf-8")
         _flush(draft)
         draft.replace(folder / MANIFEST)
     except Exception:
@@ -134,6 +134,7 @@ class CheckpointStore:
             saved_at_ns=time.time_ns(),
             global_step=global_step,
             sampler_state=sampler_state,
+            lora_alpha=self._config.lora.alpha if self._config.lora else None,
         )
         with _reporting(
             f"save to {folder}", "Earlier checkpoints are intact; free space or give another path."
@@ -176,24 +177,3 @@ class CheckpointStore:
 
     def continue_run(self, saved: SavedCheckpoint) -> None:
         self._run_id = saved.manifest.run_id
-
-
-def export_model(path: str, module: Any, tokenizer: Any | None) -> None:
-    folder = Path(path)
-    draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}.tmp")
-    with _reporting(f"export to {folder}", "Give a new or empty folder on a disk with room."):
-        if folder.exists() and any(folder.iterdir()):
-            raise FileExistsError("it is not empty")
-        # transformers loads generation configs that it refuses to save, such as top_k without do_sample.
-        generation = module.generation_config
-        module.generation_config = type(generation)()
-        try:
-            draft.mkdir(parents=True)
-            module.save_pretrained(draft)
-            generation.to_json_file(draft / "generation_config.json")
-            if tokenizer is not None:
-                tokenizer.save_pretrained(draft)
-            draft.replace(folder)
-        finally:
-            module.generation_config = generation
-            shutil.rmtree(draft, ignore_errors=True)

@@ -2,7 +2,6 @@
 
 import os
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -85,7 +84,8 @@ def start_job(role: Role, config: ArcticRLClientConfig, slot: int) -> Future[Job
         device = pick_device(config, slot)
         if role is Role.SAMPLING:
             return SamplingJob(Sampler(config, device))
-        engine: Callable[..., Scorer] = Trainer if role is Role.TRAINING else Scorer
-        return Job(engine(config, device))
+        if role is Role.TRAINING:
+            return Job(Trainer(config, device))
+        return Job(Scorer(config.replace(lora=None), device))
 
     return compute_thread().submit(build)

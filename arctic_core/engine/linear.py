@@ -24,7 +24,7 @@ def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
         return _product(inputs, weight, bias)
 
     @staticmethod
@@ -33,7 +33,7 @@ class _Linear(torch.autograd.Function):
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
         rows = upstream.reshape(-1, upstream.shape[-1]).contiguous()
         return (
-            _product(rows, weight.T).view(inputs.shape) if wants_inputs else None,
+            _product(rows, weight.T).view(*upstream.shape[:-1], -1) if wants_inputs else None,
             _product(rows.T, inputs.reshape(len(rows), -1).contiguous().T) if wants_weight else None,
             rows.sum(0) if wants_bias else None,
         )

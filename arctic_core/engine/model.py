@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.engine import linear, loading
+from arctic_core.engine import linear, loading, lora
 from arctic_core.engine.attention import AttentionPlan, following
 from arctic_core.engine.devices import pick_dtype
 from arctic_core.engine.forest_attention import ForestAttention
@@ -37,7 +37,11 @@ class CausalLM:
         self.device = device
         self.dtype = pick_dtype(config, device)
         self._autocast = fp32_weights and self.dtype != torch.float32
-        self.module = loading.load_module(config, torch.float32 if fp32_weights else self.dtype).to(device)
+        # Under LoRA only the adapter is trained, and peft keeps that in fp32.
+        weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
+        self.module = loading.load_module(config, weight_dtype)
+        self.adapter = lora.add_adapter(self.module, config.lora, config.seed) if config.lora else None
+        self.module.to(device)
         if device.type == "cpu" and self.dtype == torch.float32 and linear.is_faster():
             linear.use_onednn(self.module)
         self.architecture = self.module.config.get_text_config()
@@ -52,10 +56,11 @@ class CausalLM:
         self.cache_bytes_per_token = 0
 
     def tensors(self) -> dict[str, Tensor]:
-        """The weights and saved buffers by name. A tied tensor appears once, under its first name."""
+        """The weights and saved buffers by name, or the adapter's. A tied tensor is under its first name."""
         unique: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.module.state_dict(keep_vars=True).items():
-            unique.setdefault(id(tensor), (name, tensor.detach()))
+            if self.adapter is None or lora.ADAPTER_MARK in name:
+                unique.setdefault(id(tensor), (name, tensor.detach()))
         return dict(unique.values())
 
     def on_device(self, array: Any) -> Tensor:

@@ -10,7 +10,7 @@ from arctic_core.engine.devices import release_memory
 from arctic_core.engine.loading import load_tokenizer
 from arctic_core.engine.model import CausalLM
 from arctic_core.engine.probe import choose_paths
-from arctic_core.jobs import Capabilities
+from arctic_core.jobs import Capabilities, Feature
 
 
 def total_norm(tensors: Iterable[Tensor]) -> float:
@@ -52,6 +52,7 @@ class Resident:
             max_seq_len=self.model.max_seq_len,
             has_tokenizer=self.tokenizer is not None,
             shares_prompts=self.model.shares_prompts,
+            features=frozenset(Feature),
         )
 
     def fingerprint(

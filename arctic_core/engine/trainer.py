@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 from arctic_core.batch import Batch
-from arctic_core.config import ArcticRLClientConfig
-from arctic_core.engine.checkpoints import CheckpointStore, SavedCheckpoint, export_model
+from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
+from arctic_core.engine.checkpoints import CheckpointStore, SavedCheckpoint
+from arctic_core.engine.export import merge_adapter, write_adapter, write_model
 from arctic_core.engine.recompute import enable_recomputation
 from arctic_core.engine.resident import differences, total_norm
 from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import CheckpointError, StateError
+from arctic_core.folders import new_folder
 from arctic_core.losses import Loss
 from arctic_core.results import CheckpointResult, LossResult, StepResult
+from arctic_core.samples import Floats
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -30,18 +33,16 @@ class Trainer(Scorer):
             for name, parameter in self.model.module.named_parameters()
             if parameter.requires_grad
         }
-        adam = config.optimizer
-        self._optimizer = torch.optim.AdamW(
-            self._parameters.values(),
-            betas=adam.betas,
-            eps=adam.eps,
-            weight_decay=adam.weight_decay,
-            fused=True,
-        )
+        self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
         self._store = CheckpointStore(config)
         self._has_gradient = False
         # The client also tracks this, but cannot know of a failure in another attached client.
         self._gradient_is_partial = False
+
+    def forward_without_adapter(self, **arguments: Any) -> tuple[Floats, Floats | None]:
+        assert self.model.adapter is not None
+        with self.model.adapter.disable_adapter():
+            return self.forward(**arguments)
 
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         self.wake()
@@ -71,7 +72,8 @@ class Trainer(Scorer):
                 state_gradients.append(own_states.grad)
                 for name, share in shares.items():
                     sums[name] += share
-            states.backward(torch.cat([gradient for gradient in state_gradients if gradient is not None]))
+            if states.requires_grad:  # not under an adapter on the head alone
+                states.backward(torch.cat([each for each in state_gradients if each is not None]))
             num_tokens += self.model.num_tokens(micro_batch.rows)
         totals = {name: float(total) for name, total in sums.items()}
         counts = {"num_targets": float(batch.num_targets), "num_computed_tokens": float(num_tokens)}
@@ -82,7 +84,7 @@ class Trainer(Scorer):
         self._optimizer.zero_grad(set_to_none=False)
         self._has_gradient = self._gradient_is_partial = False
 
-    def step(self, learning_rate: float | None) -> StepResult:
+    def step(self, learning_rate: float | None, optimizer: OptimizerConfig | None = None) -> StepResult:
         if self._gradient_is_partial:
             self.discard_gradients()
             raise StateError(
@@ -92,7 +94,7 @@ class Trainer(Scorer):
         if not self._has_gradient:
             raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
         self.wake()
-        settings = self.config.optimizer
+        settings = optimizer or self.config.optimizer
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
         gradients = self._gradients()
         norm = total_norm(gradients)
@@ -101,7 +103,9 @@ class Trainer(Scorer):
             return StepResult(norm, self.global_step, rate, skipped)
         if settings.max_grad_norm is not None and norm > settings.max_grad_norm:
             torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + 1e-6))
-        self._optimizer.param_groups[0]["lr"] = rate
+        self._optimizer.param_groups[0].update(
+            settings.model_dump(include={"betas", "eps", "weight_decay"}), lr=rate
+        )
         self._optimizer.step()
         self.global_step += 1
         self.discard_gradients()
@@ -143,7 +147,12 @@ class Trainer(Scorer):
         if problems := differences(own, {name: tensor.shape for name, tensor in weights.items()}):
             raise CheckpointError(
                 f"The checkpoint in {saved.folder} is of {saved.manifest.model_name!r} and does not fit "
-                f"model_name={self.config.model_name!r}. Tensors {problems}."
+                f"model_name={self.config.model_name!r} with lora={self.config.lora!r}. Tensors {problems}."
+            )
+        if (lora := self.config.lora) and saved.manifest.lora_alpha != lora.alpha:
+            raise CheckpointError(
+                f"The adapter in {saved.folder} has alpha={saved.manifest.lora_alpha}, and this client has "
+                f"{lora.alpha}. Set lora.alpha to match."
             )
         moments = {} if weights_only else self._saved_moments(saved)
         for name, tensor in own.items():
@@ -181,8 +190,14 @@ class Trainer(Scorer):
     def delete_checkpoint(self, path: str) -> None:
         self._store.delete(path)
 
-    def export_hf(self, path: str) -> CheckpointResult:
-        export_model(path, self.model.module, self.tokenizer)
+    def export_hf(self, path: str, adapter_only: bool = False) -> CheckpointResult:
+        with new_folder(path) as draft:
+            if self.model.adapter is None:
+                write_model(draft, self.model.module, self.tokenizer)
+            else:
+                write_adapter(draft, self.model.adapter)
+                if not adapter_only:
+                    merge_adapter(self.config, draft)
         return CheckpointResult(path, self.global_step)
 
     def _move_to(self, device: torch.device) -> None:

@@ -14,9 +14,10 @@ from arctic_core.wire.native import ENGINE_KEYS
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
 Timeout = Annotated[int, Field(ge=300, le=604800)]
+MAX_LORA_RANK = 1024
 ROLES = {"training": Role.TRAINING, "sampling": Role.SAMPLING, "log_probability": Role.LOG_PROB}
 # The service's blocks tolerate unknown keys. These would change the result, and our engine lacks them.
-UNSUPPORTED_KEYS = ("peft_config", "ds_config", "multiplex_job_id", "model_options")
+UNSUPPORTED_KEYS = ("ds_config", "multiplex_job_id", "model_options")
 
 
 class Optimizer(Settings):
@@ -28,11 +29,24 @@ class Optimizer(Settings):
     fused: bool = True
 
 
+class Peft(Settings):
+    peft_type: Literal["Lora"]
+    task_type: Literal["CAUSAL_LM"] = "CAUSAL_LM"
+    r: Annotated[int, Field(ge=1, le=MAX_LORA_RANK)] = 8
+    lora_alpha: PositiveInt = 8
+    lora_dropout: Annotated[float, Field(ge=0, le=0)] = 0.0
+    bias: Literal["none"] = "none"
+    # peft reads any other text as a regular expression, with which a client could stall the server.
+    target_modules: Literal["all-linear"] | list[str]
+    target_parameters: tuple[()] = ()
+
+
 class Block(Settings):
     model_config = ConfigDict(extra="allow")
 
     max_seq_len: PositiveInt
     n_gpus: Annotated[int, Field(ge=1, le=4096)]
+    peft_config: Peft | None = None
 
 
 class TrainingBlock(Block):
@@ -115,19 +129,31 @@ def _engine_config(sub_jobs: list[SubJob], overrides: dict[str, Any]) -> ArcticR
     settings["max_seq_len"] = max(sub_job.block.max_seq_len for sub_job in sub_jobs)
     for sub_job in sub_jobs:
         settings[f"{ROLES[sub_job.job_type]}_gpus"] = 1
+        settings["seed"] = settings.get("seed") if sub_job.seed is None else sub_job.seed
+        if peft := sub_job.block.peft_config:
+            settings["lora"] = {
+                "rank": peft.r,
+                "alpha": peft.lora_alpha,
+                "target_modules": peft.target_modules,
+            }
         if isinstance(block := sub_job.block, TrainingBlock):
             adam = block.optimizer.model_dump(exclude={"name", "fused"})
             settings["optimizer"] = adam | {"max_grad_norm": block.gradient_clipping or None}
             settings["max_tokens_per_micro_batch"] = block.mb_spec.get("max_tokens_per_mb")
             settings["activation_checkpointing"] = block.activation_checkpointing
         elif isinstance(block, InferenceBlock) and sub_job.job_type == "sampling":
-            settings |= {
-                "seed": sub_job.seed,
-                "max_concurrent_sequences": block.vllm_config.get("max_num_seqs"),
-            }
-    return ArcticRLClientConfig(
-        **{key: value for key, value in settings.items() if value is not None} | overrides
-    )
+            settings["max_concurrent_sequences"] = block.vllm_config.get("max_num_seqs")
+    config = ArcticRLClientConfig(**{key: value for key, value in settings.items() if value is not None})
+    engine = config.replace(**overrides)
+    if engine.lora:
+        own = config.lora and config.lora.replace(
+            init=engine.lora.init, exclude_modules=engine.lora.exclude_modules
+        )
+        if engine.lora != own or isinstance(engine.lora.exclude_modules, str):
+            raise ConfigError(
+                "arctic_config.lora may add only init and a list of exclude_modules to peft_config."
+            )
+    return engine
 
 
 def plan_engines(job_id: str, spec: JobSpec, options: ServerOptions) -> list[EnginePlan]:
@@ -153,4 +179,8 @@ def _can_share(one: SubJob, other: SubJob) -> bool:
         one.job_type != other.job_type
         and (one.model_name, one.dtype) == (other.model_name, other.dtype)
         and not own_model
+        and (
+            "log_probability" in (one.job_type, other.job_type)
+            or one.block.peft_config == other.block.peft_config
+        )
     )

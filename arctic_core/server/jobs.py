@@ -4,9 +4,11 @@ import asyncio
 import time
 import uuid
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from arctic_core.errors import CheckpointError
+from arctic_core.folders import ADAPTER_CONFIG
 from arctic_core.jobs import Capabilities, Role
 from arctic_core.server.job_config import ROLES, EnginePlan, JobSpec, SubJob, TrainingBlock, plan_engines
 from arctic_core.server.options import NO_SUCH_JOB, HttpError, ServerOptions
@@ -98,7 +100,14 @@ class Job:
                 sources[sub_job_id] = source
             elif source:
                 folder = self._checkpoint_path(source.source_job_id, source.checkpoint_id, "weights-only")
-                config = config.replace(model_name=folder)
+                if not Path(folder, ADAPTER_CONFIG).exists():
+                    config = config.replace(model_name=folder)
+                elif config.lora:
+                    config = config.replace(lora=config.lora.replace(adapter_path=folder))
+                else:
+                    raise CheckpointError(
+                        "That checkpoint is a LoRA adapter, so the sampler needs a peft_config."
+                    )
         engines.append(engine := InProcessTransport(config))
         state = await engine.create_jobs()
         for sub_job_id, sub_job in plan.sub_jobs.items():
@@ -126,7 +135,10 @@ class Job:
     async def save(self, trainer: Target, kind: str) -> dict[str, Any]:
         checkpoint_id = f"cp_{uuid.uuid4()}"
         folder = str(self.storage.checkpoint_files(self.id, checkpoint_id))
-        saved = await trainer.send(Op.SAVE_CHECKPOINT if kind == "resumable" else Op.EXPORT_HF, path=folder)
+        if kind == "resumable":
+            saved = await trainer.send(Op.SAVE_CHECKPOINT, path=folder)
+        else:
+            saved = await trainer.send(Op.EXPORT_HF, path=folder, adapter_only=True)
         record = {"checkpoint_id": checkpoint_id, "global_steps": saved.global_step, "checkpoint_type": kind}
         self.storage.add_checkpoint(self.id, record | {"avg_loss": self.last_loss, "created_at": timestamp()})
         place, tag = f"{self.id}/checkpoints/{checkpoint_id}/", f"global_step{saved.global_step}"

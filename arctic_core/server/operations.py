@@ -140,9 +140,12 @@ def _weight_sync(job: Job, payload: Mapping[str, Any]) -> Run:
     trainer = job.target("training", payload["source_sub_job_id"])
     samplers = [job.target("sampling", name) for name in payload["target_sub_job_ids"]]
     if not samplers or any(sampler.engine is not trainer.engine for sampler in samplers):
-        raise InputError("This server syncs only to the first sampler with the trainer's model and dtype.")
-    if payload.get("weight_format", "vllm") not in ("vllm", "hf"):
-        raise InputError("This server syncs whole models only. Use weight_format 'vllm' or 'hf'.")
+        raise InputError(
+            "This server syncs only to the first sampler with the trainer's model, dtype and peft_config."
+        )
+    formats = ("lora",) if trainer.engine.config.lora else ("vllm", "hf")
+    if payload.get("weight_format", "vllm") not in formats:
+        raise InputError(f"This trainer syncs with weight_format {' or '.join(map(repr, formats))}.")
 
     async def run(_: Work) -> dict[str, Any]:
         await trainer.send(Op.SYNC_WEIGHTS)

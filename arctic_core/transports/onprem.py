@@ -19,7 +19,8 @@ class OnPremTransport(Transport):
     required_modules: ClassVar[tuple[str, ...]] = ("torch", "transformers", "psutil")
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
-        if missing := [name for name in self.required_modules if importlib.util.find_spec(name) is None]:
+        modules = (*self.required_modules, *(["peft"] if config.lora else []))
+        if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
             raise ConfigError(f"backend='onprem' needs {', '.join(missing)}. Install arctic-plugins[onprem].")
         if config.backend_options:
             raise ConfigError(
@@ -32,9 +33,10 @@ class OnPremTransport(Transport):
                     "role. Set it to 1."
                 )
         # Workers do not share the caller's working directory.
-        model = os.path.abspath(config.model_name) if os.path.isdir(config.model_name) else config.model_name
+        if config.lora and config.lora.adapter_path:
+            config = config.replace(lora=config.lora.replace(adapter_path=_located(config.lora.adapter_path)))
         checkpoints = os.path.abspath(_local(config.checkpoint_path or "checkpoints"))
-        super().__init__(config.replace(model_name=model, checkpoint_path=checkpoints))
+        super().__init__(config.replace(model_name=_located(config.model_name), checkpoint_path=checkpoints))
         self.jobs = JobHandles()
         self._owned: list[Role] = []
         # Held from the start to the end of each training op, so that a sync or save sees one version.
@@ -58,11 +60,17 @@ class OnPremTransport(Transport):
     async def _transfer_weights(self) -> int:
         """Copy the trainer's weights to the sampler, and return their version."""
 
+    @property
+    def _hosted_roles(self) -> list[Role]:
+        """The roles with a model of their own. LoRA's reference is the trainer with its adapter off."""
+        borrows = self.config.lora and self.config.training_gpus
+        return [role for role in self.config.roles if not (borrows and role is Role.LOG_PROB)]
+
     async def create_jobs(self) -> ServerState:
         suffix = uuid.uuid4().hex[:12]
         self.jobs = JobHandles(**{role: f"{role}-{suffix}" for role in self.config.roles})
         address = await self._prepare()
-        for role in self.config.roles:
+        for role in self._hosted_roles:
             self._owned.append(role)
             await self._start(role)
         found = [await self._ready(role) for role in self._owned]
@@ -92,6 +100,10 @@ class OnPremTransport(Transport):
             raise StateError(
                 f"There is no job {request.job_id!r} here. Attach with a fresh reconnect_config()."
             )
+        if role not in self._hosted_roles:
+            if request.op is not Op.FORWARD:
+                return None
+            return await self._call(Role.TRAINING, "forward_without_adapter", **request.body)
         if role is not Role.TRAINING:
             return await self._call(role, request.op, **request.body)
         if path := request.body.get("path"):
@@ -135,6 +147,10 @@ class OnPremTransport(Transport):
             if sampler_state is not None:
                 await self._call(Role.SAMPLING, "set_random_state", state=sampler_state)
         return result
+
+
+def _located(name: str) -> str:
+    return os.path.abspath(name) if os.path.isdir(name) else name
 
 
 def _local(path: str) -> str:

@@ -74,7 +74,7 @@ class RayTransport(OnPremTransport):
             raise ConfigError('device="cuda", but the Ray cluster has no GPU. Use device="auto" or "cpu".')
         if self.config.device == "cpu" or not num_gpus:
             return 0
-        jobs_per_gpu = -(-len(self.config.roles) // num_gpus)
+        jobs_per_gpu = -(-len(self._hosted_roles) // num_gpus)
         return 100 // jobs_per_gpu / 100
 
     async def _start(self, role: Role) -> None:
@@ -130,7 +130,7 @@ class RayTransport(OnPremTransport):
         import ray
 
         self.jobs = state.jobs
-        for role in Role:
+        for role in self._hosted_roles:
             if (job_id := state.jobs.get(role)) is not None:
                 try:
                     self._actors[role] = await asyncio.to_thread(ray.get_actor, job_id, NAMESPACE)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.batch import Batch, join, prefix_order, shared_with_previous
+from arctic_core.config import OptimizerConfig
 from arctic_core.errors import InputError
 from arctic_core.jobs import Capabilities
 from arctic_core.plugins import find_loss
@@ -24,6 +25,7 @@ EXTENSIONS = ("long_polling", "request_keys", "ragged_batches")
 ENGINE_KEYS = (
     "seed",
     "optimizer",
+    "lora",
     "dtype",
     "device",
     "max_seq_len",
@@ -130,6 +132,7 @@ def pack_body(body: Mapping[str, Any]) -> dict[str, Any]:
     packers: dict[str, Any] = {
         "batch": _pack_batch,
         "sequences": _pack_sequences,
+        "optimizer": lambda settings: settings.model_dump(mode="json"),
         "loss": lambda loss: {"name": loss.name, "settings": loss.model_dump(mode="json")},
     }
     return {key: packers[key](value) if key in packers else value for key, value in body.items()}
@@ -140,7 +143,8 @@ def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -
     if op is Op.GENERATE:
         return {"sequences": _unpack_sequences(packed["sequences"], capabilities)}
     if op is Op.STEP:
-        return {"learning_rate": checked_learning_rate(packed["learning_rate"])}
+        optimizer = OptimizerConfig.parse(packed["optimizer"]) if "optimizer" in packed else None
+        return {"learning_rate": checked_learning_rate(packed["learning_rate"]), "optimizer": optimizer}
     if op not in (Op.FORWARD, Op.FORWARD_BACKWARD):
         return {}
     body: dict[str, Any] = {"temperature": checked_temperature(packed["temperature"])}

@@ -154,7 +154,8 @@ class CortexDialect(Dialect):
 
     async def _sync(self) -> SyncResult:
         route = {"source_sub_job_id": self.jobs.training, "target_sub_job_ids": [self.jobs.sampling]}
-        await self._operation("weight-sync", self.jobs.training, route)
+        adapter_only = {"weight_format": "lora"} if self.config.lora else {}
+        await self._operation("weight-sync", self.jobs.training, route | adapter_only)
         await self._reset_prefix_cache()  # older servers keep keys that the old weights made
         self.weight_version = self.global_step
         return SyncResult(self.weight_version)

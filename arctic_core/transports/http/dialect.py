@@ -58,7 +58,7 @@ class Dialect(ABC):
             case Op.DELETE_CHECKPOINT:
                 return await self.checkpoints.delete(body["path"])
             case Op.EXPORT_HF:
-                return await self.checkpoints.export_hf(body["path"])
+                return await self.checkpoints.export_hf(**body)
         return await self.control(request)
 
     async def _generate(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:

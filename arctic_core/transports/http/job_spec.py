@@ -48,7 +48,11 @@ def refuse_engine_settings(config: ArcticRLClientConfig) -> None:
         "device": config.device == "cpu",
         "max_cache_tokens": config.max_cache_tokens,
     }
-    if given := [f"{key}={getattr(config, key)!r}" for key, is_set in settings.items() if is_set]:
+    given = [f"{key}={getattr(config, key)!r}" for key, is_set in settings.items() if is_set]
+    if config.lora:
+        unusual = config.lora.model_dump(include={"exclude_modules", "init"}, exclude_defaults=True)
+        given += [f"lora.{key}={value!r}" for key, value in unusual.items()]
+    if given:
         raise ConfigError(
             f"Cortex Training has no setting for {', '.join(given)}. Leave that at its default."
         )
@@ -85,6 +89,9 @@ def job_body(
     for role in config.roles:
         job_type, block = blocks[role]
         block = {"max_seq_len": max_seq_len, "n_gpus": config.num_workers(role)} | block
+        if (lora := config.lora) and role is not Role.LOG_PROB:
+            adapter = {"r": lora.rank, "lora_alpha": lora.alpha, "target_modules": lora.target_modules}
+            block["peft_config"] = {"peft_type": "Lora", **adapter}
         sub_job = {"job_type": job_type, "model_name": config.model_name, "seed": config.seed}
         sub_job["training_config" if role is Role.TRAINING else "inference_config"] = block
         sub_jobs.append(sub_job if config.dtype == "auto" else sub_job | {"dtype": config.dtype})

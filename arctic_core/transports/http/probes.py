@@ -21,7 +21,7 @@ from arctic_core.transports.http.rest import RefusedError
 T = TypeVar("T")
 
 # What no version of the API offers. The rest is probed.
-NEVER = frozenset({Feature.ENTROPY, Feature.REFERENCE_TEMPERATURE})
+NEVER = frozenset({Feature.ENTROPY, Feature.REFERENCE_TEMPERATURE, Feature.STEP_OPTIMIZER})
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
 # Far below any real log-prob, so that every token is clipped and has no gradient.
 CLIPPED_OLD_LOGPROB = -70.0
@@ -55,7 +55,7 @@ class Probes:
 
     async def run(self) -> frozenset[Feature]:
         """Updates the dialect's findings, and returns the features that work."""
-        jobs, features = self._dialect.jobs, set()
+        jobs, features = self._dialect.jobs, {Feature.LORA}
         if jobs.training:
             await self._measure_loss_scale()
             if (logprobs := await self._find_scoring(jobs.training)) is not None:

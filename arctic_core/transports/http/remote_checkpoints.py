@@ -1,11 +1,10 @@
 """Checkpoints that live on the service. Locally, each is a folder with one small file that points to it."""
 
 import asyncio
+import importlib.util
 import math
 import re
-import shutil
 import time
-import uuid
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +13,8 @@ from urllib.parse import quote, urlsplit
 import httpx
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.errors import BackendError, CheckpointError
+from arctic_core.errors import BackendError, CheckpointError, UnsupportedError
+from arctic_core.folders import ADAPTER_CONFIG, new_folder
 from arctic_core.results import CheckpointResult
 from arctic_core.settings import Settings
 from arctic_core.transports.http.endpoint import is_loopback
@@ -51,6 +51,7 @@ def _read_pointer(folder: Path) -> Pointer:
 class RemoteCheckpoints:
     def __init__(self, job: RemoteJob, config: ArcticRLClientConfig) -> None:
         self._job = job
+        self._config = config
         self._root = Path(config.checkpoint_path or "checkpoints").absolute()
         self._keep = config.keep_checkpoints
         self._saved: list[str] = []
@@ -126,34 +127,41 @@ class RemoteCheckpoints:
         with suppress(OSError):  # the user has put files of their own there
             folder.rmdir()
 
-    async def export_hf(self, path: str) -> CheckpointResult:
-        folder = Path(path)
-        if "://" in path or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
-            raise CheckpointError(
-                f"Cannot export to {path}: it is not empty, or no folder. Give a new folder."
-            )
-        pointer = await self.create("weights-only")
-        await self.download(pointer, folder)
-        await self.discard(pointer)
+    async def export_hf(self, path: str, adapter_only: bool = False) -> CheckpointResult:
+        with new_folder(path) as draft:
+            pointer = await self.create("weights-only")
+            try:
+                await self.download(pointer, draft)
+            finally:
+                await self.discard(pointer)
+            # Which of the two the service exports under LoRA is not documented.
+            is_adapter = (draft / ADAPTER_CONFIG).exists()
+            if adapter_only and not is_adapter:
+                raise UnsupportedError("The service exports no separate adapter. Pass adapter_only=False.")
+            if is_adapter and not adapter_only:
+                await asyncio.to_thread(self._merge, draft)
         return CheckpointResult(path, pointer.global_step)
 
+    def _merge(self, folder: Path) -> None:
+        if importlib.util.find_spec("peft") is None:
+            raise UnsupportedError(
+                "The adapter is merged on this machine. Install arctic-plugins[onprem], or pass "
+                "adapter_only=True."
+            )
+        from arctic_core.engine.export import merge_adapter
+        from arctic_core.engine.jobs import compute_thread
+
+        compute_thread().submit(merge_adapter, self._config, folder).result()
+
     async def download(self, pointer: Pointer, folder: Path) -> None:
-        files = (await self._job.rest.call("POST", f"{pointer.route}:export")).get("files") or ()
-        draft = folder.with_name(f".{folder.name}-{uuid.uuid4().hex}.tmp").resolve()
-        try:
-            for file in files:
-                target = (draft / file["filename"]).resolve()
-                if draft not in target.parents:
-                    raise CheckpointError(
-                        f"The service named a file outside the folder: {file['filename']!r:.200}."
-                    )
-                target.parent.mkdir(parents=True, exist_ok=True)
-                await _fetch(file["url"], target, int(float(file.get("size_bytes", 0))))
-            draft.replace(folder)
-        except OSError as error:
-            raise CheckpointError(f"Cannot download {pointer.route} to {folder}: {error}") from error
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
+        for file in (await self._job.rest.call("POST", f"{pointer.route}:export")).get("files") or ():
+            target = (folder / file["filename"]).resolve()
+            if folder.resolve() not in target.parents:
+                raise CheckpointError(
+                    f"The service named a file outside the folder: {file['filename']!r:.200}."
+                )
+            target.parent.mkdir(parents=True, exist_ok=True)
+            await _fetch(file["url"], target, int(float(file.get("size_bytes", 0))))
 
 
 async def _fetch(url: str, target: Path, size: int) -> None:

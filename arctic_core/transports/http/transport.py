@@ -45,6 +45,8 @@ class HttpTransport(Transport):
             raise ConfigError(
                 "A server takes no backend_options, cpu_threads or trust_remote_code. Leave them unset."
             )
+        if config.lora and config.lora.adapter_path:
+            raise ConfigError("A server cannot read lora.adapter_path. Merge that adapter into the model.")
         super().__init__(config)
         self._rest: RestClient | None = None
         self._dialect: Dialect | None = None
@@ -61,7 +63,7 @@ class HttpTransport(Transport):
         limits, position_limit = None, None
         if not extended:
             job_spec.refuse_engine_settings(config)
-            require_features(config.requires, set(Feature) - probes.NEVER)
+            require_features(config.features, set(Feature) - probes.NEVER)
             limits, position_limit = await asyncio.to_thread(job_spec.model_limits, config)
         max_seq_len = limits.max_seq_len if limits else config.max_seq_len or job_spec.DEFAULT_MAX_SEQ_LEN
         body = job_spec.job_body(config, str(uuid.uuid4()), max_seq_len, position_limit, extended=extended)
