@@ -1,16 +1,19 @@
 # `make train` and `make test` set up all that they need, inside this folder.
 UV := $(shell command -v uv || echo .tools/bin/uv)
 VENV := .venv
+SKYRL := .venv-skyrl
 PEERS := .venv-peers
 RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: train test lint setup peers constraints
+.PHONY: train test lint setup skyrl peers constraints
 
 train: setup
 	$(VENV)/bin/arctic-rl run verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
-test: setup peers
-	$(VENV)/bin/pytest $(ARGS)
+# verl and SkyRL cannot share an environment. Each runs the tests that it can.
+test: setup skyrl peers
+	$(VENV)/bin/pytest
+	$(SKYRL)/bin/pytest
 
 lint: setup
 	$(VENV)/bin/ruff check .
@@ -23,6 +26,13 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints/verl.txt | $(UV)
 	$(UV) venv --quiet --allow-existing $(VENV)
 	$(UV) pip install --quiet --python $(VENV) --compile-bytecode -c constraints/verl.txt -e '.[verl]' --group dev
+	touch $@
+
+skyrl: $(SKYRL)/.installed
+
+$(SKYRL)/.installed: pyproject.toml constraints/skyrl.txt | $(UV)
+	$(UV) venv --quiet --allow-existing $(SKYRL)
+	$(UV) pip install --quiet --python $(SKYRL) --compile-bytecode -c constraints/skyrl.txt -e '.[tinker]' --group test
 	touch $@
 
 peers: $(PEERS)/.installed
@@ -41,4 +51,5 @@ $(PEERS)/.installed: pyproject.toml constraints/peers.txt | $(UV)
 COMPILE = $(UV) pip compile --quiet --universal --python-version 3.12 --no-header --no-annotate $(ARGS)
 constraints: | $(UV)
 	$(COMPILE) pyproject.toml --extra verl --group dev -o constraints/verl.txt
+	$(COMPILE) pyproject.toml --extra tinker --group test -o constraints/skyrl.txt
 	$(COMPILE) --group peers -o constraints/peers.txt

@@ -56,7 +56,12 @@ def arithmetic(split: str) -> list[Problem]:
 
 
 def load_problems(source: str) -> list[Problem]:
-    """From `arithmetic:SPLIT`, `OWNER/DATASET[:CONFIG]:SPLIT` on the hub, or a file like GSM8K's."""
+    """From `arithmetic:SPLIT`, `OWNER/DATASET[:CONFIG]:SPLIT` on the hub, or a file like GSM8K's.
+
+    Any of them may end in `[:N]`, for the first N problems.
+    """
+    if first := re.fullmatch(r"(.*)\[:(\d+)\]", source):
+        return load_problems(first[1])[: int(first[2])]
     name, *selectors = source.split(":")
     if name == ARITHMETIC:
         return arithmetic(":".join(selectors))

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import shutil
@@ -14,7 +15,9 @@ import pytest
 SCRATCH_HOME = Path(tempfile.mkdtemp(prefix="arctic-home-"))
 (SCRATCH_HOME / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
 os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
-for name in [name for name in os.environ if name.startswith(("CORTEX_", "SNOWFLAKE_", "ARCTIC_RL_"))]:
+for name in [
+    name for name in os.environ if name.startswith(("CORTEX_", "SNOWFLAKE_", "TINKER_", "ARCTIC_RL_"))
+]:
     del os.environ[name]  # no test may reach a real account
 os.environ.update(
     PYTHONUSERBASE=site.getuserbase(),
@@ -25,10 +28,19 @@ os.environ.update(
     RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",
     GLOO_SOCKET_IFNAME="lo",
     HF_HUB_DISABLE_TELEMETRY="1",
+    TINKER_TELEMETRY="0",
     WANDB_MODE="disabled",
     DO_NOT_TRACK="1",
     CORTEX_TRAINING_DISABLE_TELEMETRY="1",
 )
+
+
+def pytest_ignore_collect(collection_path):
+    """SkyRL's environment runs the files that need it, and verl's runs all the others."""
+    if collection_path.suffix == ".py" or collection_path.name.endswith("_adapter"):
+        needs_skyrl = "skyrl" in collection_path.relative_to(Path(__file__).parent).as_posix()
+        return needs_skyrl != bool(importlib.util.find_spec("skyrl")) or None
+    return None
 
 
 def pytest_unconfigure():

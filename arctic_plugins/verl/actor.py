@@ -4,18 +4,19 @@ import json
 import os
 import shutil
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
-from arctic_core import ArcticRLClient, CheckpointError, Feature
+from arctic_core import ArcticRLClient, CheckpointError
+from arctic_plugins.policy import Policy, entropy_for_logging, rate_by_step
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 
@@ -23,68 +24,56 @@ STATE_FILE = "verl_state.json"
 STATE_VERSION = 1
 
 
-def _learning_rate(optim: Any, num_updates: int) -> float:
-    """From verl's own schedule, which advances once per batch and not per mini-batch."""
+def _schedule(optim: Any) -> Callable[[int], float]:
+    """verl's own schedule, which advances once per batch and not per mini-batch."""
     total, warmup = optim.total_training_steps, optim.lr_warmup_steps or 0
     warmup = warmup if warmup > 0 else int(optim.lr_warmup_steps_ratio * total)
-    placeholder = torch.optim.SGD([torch.zeros(())], lr=optim.lr)
     if optim.lr_scheduler_type == "cosine":
-        schedule = get_cosine_schedule_with_warmup(
-            placeholder,
-            warmup,
-            total,
-            optim.min_lr_ratio,
-            optim.num_cycles,
-            zero_indexed_step=optim.zero_indexed_step,
-        )
-    else:
-        schedule = get_constant_schedule_with_warmup(placeholder, warmup)
-    return float(optim.lr * schedule.lr_lambdas[0](num_updates))
+        shape = {key: optim[key] for key in ("min_lr_ratio", "num_cycles", "zero_indexed_step")}
+        return rate_by_step(optim.lr, get_cosine_schedule_with_warmup, warmup, total, **shape)
+    return rate_by_step(optim.lr, get_constant_schedule_with_warmup, warmup)
 
 
 class Actor:
-    def __init__(self, config: DictConfig, client: ArcticRLClient) -> None:
+    def __init__(self, config: DictConfig, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
         """`config` is `actor_rollout_ref.actor`, once verl knows the number of training steps."""
         self._config = omega_conf_to_dataclass(config)
         self._client = client
+        self._policy = Policy(client, merge_lora=merge_lora)
         self._loss = ActorLoss(self._config)
+        self._rate = _schedule(self._config.optim)
         self._num_updates = 0
         self._saved: list[Path] = []
         self._num_to_keep: int | None = None
 
     def log_probs(self, data: TensorDict, *, reference: bool) -> TensorDict:
-        wants_entropy = bool(tu.get(data, "calculate_entropy", False))
-        entropy = wants_entropy and Feature.ENTROPY in self._client.capabilities.features
-        scored = self._client.fwd_no_grad(
-            response_samples(data), tu.get(data, "temperature"), reference, entropy=entropy
-        ).result()
-        columns = {"log_probs": scored.logprobs, "entropy": scored.entropies}
-        if wants_entropy and not entropy:
-            # verl only logs this one, and a sampled token's negative log-prob is an unbiased estimate of it.
-            columns["entropy"] = [-row for row in scored.logprobs]
-        return tu.get_tensordict(
-            {name: to_model_output(rows) for name, rows in columns.items() if rows is not None}
-        )
+        samples, temperature = response_samples(data), tu.get(data, "temperature")
+        if reference or tu.get(data, "no_lora_adapter", False):
+            scored = self._client.fwd_no_grad(samples, temperature, reference_model=True).result()
+        else:
+            scored = self._policy.score(samples, temperature)
+        columns = {"log_probs": scored.logprobs}
+        if tu.get(data, "calculate_entropy", False):
+            columns["entropy"] = entropy_for_logging(scored)
+        return tu.get_tensordict({name: to_model_output(rows) for name, rows in columns.items()})
 
     def update(self, data: TensorDict) -> TensorDict:
         """One optimizer step for each mini-batch of each epoch."""
-        rate = _learning_rate(self._config.optim, self._num_updates)
+        rate = self._rate(self._num_updates)
         options = {
             key: tu.pop(data, key) for key in ("mini_batch_size", "epochs", "seed", "dataloader_kwargs")
         }
         metrics: defaultdict[str, list[float]] = defaultdict(list)
         for mini_batch in tu.make_iterator(data, **options):
-            values = self._loss.backward(self._client, mini_batch)
-            step = self._client.step(rate).result()
+            values = self._loss.backward(self._policy, mini_batch)
+            step = self._policy.step(rate)
             for name, value in (
                 values | {"grad_norm": step.grad_norm, "skipped_steps": step.skipped}
             ).items():
                 metrics[name].append(float(value))
         self._num_updates += 1
         metrics["skipped_steps"] = [sum(metrics["skipped_steps"])]
-        metrics["lr"] = [
-            _learning_rate(self._config.optim, self._num_updates)
-        ]  # the next one, as verl logs it
+        metrics["lr"] = [self._rate(self._num_updates)]  # the next one, as verl logs it
         metrics["mfu"] = [float("nan")]  # verl insists on the key, but the backend's peak rate is unknown
         return tu.get_tensordict({}, {"metrics": dict(metrics)})
 
@@ -92,8 +81,7 @@ class Actor:
         folder = Path(path).absolute()
         self._client.save_checkpoint(folder).result()
         if "hf_model" in self._config.checkpoint.save_contents:
-            shutil.rmtree(folder / "huggingface", ignore_errors=True)
-            self._client.export_hf(folder / "huggingface").result()
+            self._policy.export(folder / "huggingface")
         folder.mkdir(parents=True, exist_ok=True)
         draft = folder / f"{STATE_FILE}.tmp"
         draft.write_text(json.dumps({"format_version": STATE_VERSION, "num_updates": self._num_updates}))
@@ -121,5 +109,5 @@ class Actor:
         if state["format_version"] != STATE_VERSION:
             raise CheckpointError(f"{folder} was written by a newer release. Upgrade arctic-plugins.")
         contents = self._config.checkpoint.load_contents
-        self._client.load_checkpoint(folder, weights_only="optimizer" not in contents).result()
+        self._policy.load(folder, weights_only="optimizer" not in contents)
         self._num_updates = state["num_updates"] if "extra" in contents else 0

@@ -4,12 +4,13 @@ import importlib.util
 import json
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from arctic_core import ConfigError, Framework, hookimpl
+from arctic_plugins.recipe_keys import flatten
 
 
 @hookimpl
@@ -24,7 +25,7 @@ def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     own = [
         # A number or switch that was saved in quotes is still one: to verl, "false" would be true.
         f"{key}={value if not textual.get(key, True) and _is_plain_scalar(value) else _literal(value)}"
-        for key, value in _flatten(settings)
+        for key, value in flatten(settings)
         if key.lstrip("+") not in replaced
     ]
     return [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo", *own, *overrides]
@@ -38,22 +39,11 @@ def _textual_keys() -> dict[str, bool]:
     import yaml
 
     defaults = Path(verl.origin).parent / "trainer" / "config" / "_generated_ppo_trainer.yaml"
-    return {key: isinstance(value, str) for key, value in _flatten(yaml.safe_load(defaults.read_bytes()))}
+    return {key: isinstance(value, str) for key, value in flatten(yaml.safe_load(defaults.read_bytes()))}
 
 
 def _is_plain_scalar(value: Any) -> bool:
     return isinstance(value, str) and bool(re.fullmatch(r"(?i)true|false|-?\d+(\.\d*)?(e-?\d+)?", value))
-
-
-def _flatten(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in settings.items():
-        # "+" marks a key that verl's config lacks, and Hydra wants it before the whole path.
-        name = str(key).lstrip("+")
-        path = f"++{prefix.lstrip('+')}{name}" if name != key else prefix + name
-        if isinstance(value, Mapping) and value:
-            yield from _flatten(value, f"{path}.")
-        else:
-            yield path, value
 
 
 def _literal(value: Any) -> str:

@@ -6,7 +6,8 @@ import ray
 from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
-from arctic_core import InputError, SamplingParams
+from arctic_core import InputError
+from arctic_plugins import vllm
 from arctic_plugins.verl.backend import ArcticBackend
 
 MAX_CONCURRENT_CALLS = 100_000
@@ -33,14 +34,11 @@ class RolloutServer:
             raise InputError(
                 "The prompt has images, video or audio, and the Arctic backend samples text only."
             )
-        given = dict(sampling_params)
-        wants_logprobs = given.pop("logprobs", False)
-        asked = given.pop("max_tokens", None) or given.pop("max_new_tokens", None) or self._response_length
-        params = SamplingParams(
-            **{"ignore_eos": self._ignore_eos, **given},
-            max_tokens=max(1, min(asked, self._max_length - len(prompt_ids))),
-            logprobs_mode="processed",
-        )
+        given = {"ignore_eos": self._ignore_eos, **sampling_params}
+        wants_logprobs = given.get("logprobs")
+        asked = given.pop("max_new_tokens", None) or self._response_length
+        given["max_tokens"] = given.get("max_tokens") or asked
+        params = vllm.sampling_params(given, room=self._max_length - len(prompt_ids))
         global_steps = self._global_steps
         (reply,) = await self._client.generate([prompt_ids], params)
         return TokenOutput(

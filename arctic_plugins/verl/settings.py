@@ -1,13 +1,14 @@
 """Reads verl's config: what becomes the client's config, and what must be refused."""
 
+from functools import partial
 from typing import Any
 
-import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
-from arctic_core import ArcticRLClientConfig, ConfigError, Feature, SamplingParams, scoring_features
+from arctic_core import ArcticRLClientConfig, Feature, SamplingParams, scoring_features
+from arctic_plugins import block
 
 NAME = "arctic"
 ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
@@ -25,10 +26,9 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.model.external_lib": (),
     "actor_rollout_ref.model.hf_config_path": (),
     "actor_rollout_ref.model.lora.rank": (0,),
-    "actor_rollout_ref.model.lora_adapter_path": (),
-    "actor_rollout_ref.model.lora_rank": (0,),
     "actor_rollout_ref.model.mtp.enable": (False,),
     "actor_rollout_ref.model.override_config": ({},),
+    "actor_rollout_ref.model.target_parameters": (),
     "actor_rollout_ref.ref.model": (),
     "actor_rollout_ref.rollout.disaggregation.enabled": (False,),
     "actor_rollout_ref.rollout.enable_rollout_routing_replay": (False,),
@@ -55,11 +55,7 @@ PLACEMENT = {
 
 
 def check_supported(config: DictConfig) -> None:
-    problems = []
-    for key, supported in SUPPORTED.items():
-        value = OmegaConf.select(config, key)
-        if value is not None and value not in supported:
-            problems.append(f"{key}={value} (use {' or '.join(map(str, supported)) or 'null'})")
+    problems = block.unsupported(SUPPORTED, partial(OmegaConf.select, config))
     if need_critic(config):
         problems.append(
             f"a critic, from algorithm.adv_estimator={config.algorithm.adv_estimator} or critic.enable "
@@ -72,24 +68,27 @@ def check_supported(config: DictConfig) -> None:
         problems.append(
             f"actor_rollout_ref.actor.optim.override_optimizer_config with {unknown} (remove them)"
         )
-    if problems:
-        raise ConfigError("The Arctic backend cannot honour: " + "; ".join(problems) + ".")
+    block.refuse(problems)
 
 
 def client_config(config: DictConfig) -> ArcticRLClientConfig:
     check_supported(config)
-    block: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
-    chosen = {key: value for key, value in block.items() if value is not None}
-    derived = _derived_settings(config)
-    for key in ("model_name", "optimizer", "max_seq_len", "checkpoint_path", "keep_checkpoints"):
-        if key in chosen:
-            raise ConfigError(
-                f"remote_backend.{key} would contradict verl's own settings. Set those instead."
-            )
-    result = ArcticRLClientConfig(**derived | chosen)
-    if need_reference_policy(config) and not result.log_prob_gpus:
-        raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")
-    return result
+    given: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
+    return block.client_config(given, _derived_settings(config))
+
+
+def _lora(model: DictConfig) -> dict[str, Any] | None:
+    """As in verl's FSDP engine, a saved adapter brings its own shape."""
+    if path := model.get("lora_adapter_path"):
+        from peft import PeftConfig
+
+        saved: Any = PeftConfig.from_pretrained(path)
+        return {"rank": saved.r, "alpha": saved.lora_alpha, "adapter_path": path}
+    if not model.lora_rank:
+        return None
+    names = {key: model[key] for key in ("target_modules", "exclude_modules")}
+    plain: Any = OmegaConf.to_container(OmegaConf.create(names))
+    return {"rank": model.lora_rank, "alpha": model.lora_alpha, **plain}
 
 
 def _derived_settings(config: DictConfig) -> dict[str, Any]:
@@ -114,15 +113,7 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
         "activation_checkpointing": model.enable_gradient_checkpointing,
         "max_concurrent_sequences": rollout.max_num_seqs,
     }
-    return settings | {"comm_protocol": _protocol(config), "requires": _required_features(config)}
-
-
-def _protocol(config: DictConfig) -> str:
-    if config.remote_backend.get("url"):
-        return "http"
-    # On one machine without GPUs, the task runner's own process saves starting one per role.
-    on_cluster = ray.is_initialized() and (len(ray.nodes()) > 1 or ray.cluster_resources().get("GPU"))
-    return "ray" if on_cluster else "inprocess"
+    return settings | {"lora": _lora(model), "requires": _required_features(config)}
 
 
 def _required_features(config: DictConfig) -> set[Feature]:

@@ -8,13 +8,13 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from arctic_core import InputError, Sample
+from arctic_plugins.policy import samples_from_tails
 
 
 def to_samples(
@@ -23,12 +23,7 @@ def to_samples(
     """`mask` and each of `fields` hold one response-long tensor per row."""
     if any(tu.get(data, "multi_modal_inputs", ())):
         raise InputError("The batch has images, video or audio, and the Arctic backend trains on text only.")
-    samples = []
-    for index, token_ids in enumerate(data["input_ids"].unbind()):
-        columns = {"loss_mask": mask, **fields}
-        arrays = {name: _after_prompt(rows[index], len(token_ids)) for name, rows in columns.items()}
-        samples.append(Sample(token_ids, **arrays))
-    return samples
+    return samples_from_tails(data["input_ids"].unbind(), loss_mask=mask, **fields)
 
 
 def in_repeatable_order(data: TensorDict) -> TensorDict:
@@ -46,12 +41,6 @@ def in_repeatable_order(data: TensorDict) -> TensorDict:
 def response_samples(data: TensorDict) -> list[Sample]:
     """Samples that score every response token, as verl's own engines do."""
     return to_samples(data, [torch.ones(len(row)) for row in data["responses"].unbind()], {})
-
-
-def _after_prompt(values: Tensor, length: int) -> Any:
-    row = np.zeros(length, np.float32)
-    row[length - len(values) :] = values.detach().float().numpy()
-    return row
 
 
 def to_model_output(rows: Sequence[Any]) -> Tensor:

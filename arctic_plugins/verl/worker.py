@@ -19,7 +19,9 @@ class ArcticWorker(Worker):
     ) -> None:
         super().__init__()
         self._backend = ArcticBackend.from_config(main_config, handle=backend_handle)
-        self._actor = Actor(config.actor, self._backend.client)
+        self._actor = Actor(
+            config.actor, self._backend.client, merge_lora=main_config.remote_backend.get("merge_lora")
+        )
         for mesh in ("actor", "ref"):
             self._register_dispatch_collect_info(mesh, dp_rank=0, is_collect=True)
 

@@ -11,6 +11,7 @@ from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 from verl.workers.utils.padding import response_from_nested
 
 from arctic_core import CheckpointError
+from arctic_plugins.policy import Policy
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.settings import client_config
@@ -78,7 +79,7 @@ def test_loss_metrics_and_gradient_equal_verls_ppo_loss(settings, verl_config, m
     torch.manual_seed(0)  # clip_cov picks tokens at random
     loss, expected = verl_loss(model, actor, data)
     torch.manual_seed(0)
-    metrics = ActorLoss(actor).backward(client, data)
+    metrics = ActorLoss(actor).backward(Policy(client), data)
     expected = {
         name: item.aggregate() if isinstance(item, Metric) else item for name, item in expected.items()
     }
@@ -104,7 +105,7 @@ def test_fault_01_each_response_token_is_trained_on_its_own_logprob(verl_config,
                 np.arange(length) == (position if row == chosen else -1) for row, length in enumerate(lengths)
             ]
             data["loss_mask"] = data["response_mask"] = jagged(mask, torch.int64)
-            assert loss.backward(client, data)["loss"] == pytest.approx(-expected[position], abs=1e-4)
+            assert loss.backward(Policy(client), data)["loss"] == pytest.approx(-expected[position], abs=1e-4)
 
 
 def test_log_probs_are_laid_out_as_verl_reads_them(verl_config, make_client, model):

@@ -34,7 +34,7 @@ def test_verls_settings_reach_the_client(verl_config):
     ("override", "message"),
     [
         ("critic.enable=true", "a critic"),
-        ("actor_rollout_ref.model.lora_rank=8", "lora_rank=8 (use 0)"),
+        ("actor_rollout_ref.model.lora.rank=8", "lora.rank=8 (use 0)"),
         ("+actor_rollout_ref.model.override_config.rope_theta=5", "override_config="),
         ("actor_rollout_ref.actor.optim.optimizer=SGD", "optimizer=SGD (use AdamW)"),
         ("+actor_rollout_ref.actor.optim.override_optimizer_config={amsgrad:true}", "amsgrad"),

@@ -10,6 +10,7 @@ remote_backend:
   log_prob_gpus: null
   device: auto
   dtype: null
+  merge_lora: false
   max_cache_tokens: null
   startup_timeout_s: null
   request_timeout_s: null

@@ -1,0 +1,1 @@
+"""The client and config of `arctic_platform.rl`, over `arctic_core`."""

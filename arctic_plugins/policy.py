@@ -1,0 +1,95 @@
+"""What the adapters have in common on the training side."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from arctic_core import ArcticRLClient, ConfigError, Feature, ForwardResult, LossResult, Sample, StepResult
+
+
+def samples_from_tails(rows: Sequence[Any], **tails: Sequence[Any]) -> list[Sample]:
+    """Each of `tails` is a field of `Sample`, with an array for each row that covers only the row's end."""
+
+    def whole(tail: Any, length: int) -> NDArray[np.float32]:
+        values = np.zeros(length, np.float32)
+        values[length - len(tail) :] = torch.as_tensor(tail).detach().float().numpy()
+        return values
+
+    return [
+        Sample(row, **{name: whole(column[index], len(row)) for name, column in tails.items()})
+        for index, row in enumerate(rows)
+    ]
+
+
+def rate_by_step(
+    lr: float, scheduler: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Callable[[int], float]:
+    """A framework's own scheduler as a function, so that a resumed run needs only the step count."""
+    built = scheduler(torch.optim.SGD([torch.zeros(())], lr=lr), *arguments, **keywords)
+    if not hasattr(built, "lr_lambdas"):
+        raise ConfigError(f"The scheduler {type(built).__name__} depends on more than the step. Use another.")
+    return lambda step: float(lr * built.lr_lambdas[0](step))
+
+
+def entropy_for_logging(scores: ForwardResult) -> list[NDArray[np.float32]]:
+    """Where the backend has no entropy, a sampled token's negative log-prob estimates it without bias."""
+    return scores.entropies or [-row for row in scores.logprobs]
+
+
+class Policy:
+    """The trainer, with a memory of what its present weights have scored. Nothing else may step it."""
+
+    def __init__(self, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
+        self.client = client
+        self.num_steps = 0
+        self._adapter_only = bool(client.config.lora and not merge_lora)
+        self._has_entropy = Feature.ENTROPY in client.capabilities.features
+        self._scored: dict[tuple[bytes, bytes, float], tuple[Any, Any]] = {}
+
+    @staticmethod
+    def _key(sample: Sample, temperature: float) -> tuple[bytes, bytes, float]:
+        return sample.token_ids.tobytes(), sample.loss_mask.tobytes(), temperature
+
+    def has_scored(self, samples: Sequence[Sample], temperature: float) -> bool:
+        return all(self._key(sample, temperature) in self._scored for sample in samples)
+
+    def score(self, samples: Sequence[Sample], temperature: float) -> ForwardResult:
+        """With entropies if the backend has them: both frameworks log them."""
+        keys = [self._key(sample, temperature) for sample in samples]
+        if new := {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._scored}:
+            found = self.client.fwd_no_grad(new.values(), temperature, entropy=self._has_entropy).result()
+            pairs = zip_longest(found.logprobs, found.entropies or ())
+            self._scored.update(zip(new, pairs, strict=True))
+        logprobs, entropies = ([self._scored[key][column] for key in keys] for column in (0, 1))
+        return ForwardResult(logprobs, entropies if self._has_entropy else None)
+
+    def backward(
+        self, samples: Sequence[Sample], loss: Callable[..., Any], temperature: float, *, entropy: bool
+    ) -> LossResult:
+        """Accumulate the gradient of a framework's own loss function."""
+        scores = self.score(samples, temperature)
+        return self.client.fwd_bwd(samples, loss, temperature, entropy=entropy, scores=scores).result()
+
+    def step(self, learning_rate: float) -> StepResult:
+        self._scored.clear()
+        result = self.client.step(learning_rate).result()
+        self.num_steps = result.global_step
+        return result
+
+    def load(self, folder: Path, *, weights_only: bool = False) -> None:
+        self._scored.clear()
+        self.num_steps = self.client.load_checkpoint(folder, weights_only=weights_only).result().global_step
+
+    def export(self, folder: Path) -> None:
+        """Both frameworks write over an earlier export, which here stays until the new one is whole."""
+        draft = folder.with_name(f".{folder.name}.new")
+        shutil.rmtree(draft, ignore_errors=True)
+        self.client.export_hf(draft, adapter_only=self._adapter_only).result()
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)

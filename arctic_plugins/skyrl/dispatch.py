@@ -1,0 +1,77 @@
+"""Stands where SkyRL's `WorkerDispatch` would, and holds no model."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from skyrl.backends.skyrl_train.distributed.dispatch import WorkerOutput
+from torch import Tensor
+
+from arctic_core import ArcticRLClient
+from arctic_plugins.policy import Policy
+from arctic_plugins.skyrl.loss import PolicyLoss
+from arctic_plugins.skyrl.tensors import response_samples, to_columns
+
+
+class ArcticDispatch:
+    def __init__(
+        self, cfg: Any, policy: Policy, reference: ArcticRLClient, rate: Callable[[int], float]
+    ) -> None:
+        self.policy = policy
+        self._reference = reference
+        self._rate = rate
+        self._temperature = cfg.trainer.algorithm.temperature
+        self._loss = PolicyLoss(cfg.trainer)
+
+    def log_probs(self, model: str, batch: Any) -> Tensor:
+        samples = response_samples(batch)
+        if model == "ref":  # at temperature 1, as SkyRL's own reference worker scores
+            scores = self._reference.fwd_no_grad(samples, reference_model=True).result()
+        else:
+            scores = self.policy.score(samples, self._temperature)
+        return to_columns(scores.logprobs, batch["response_mask"].shape[1])
+
+    def stage_data(
+        self, model: str, data: Any, mini_batch_boundaries: Sequence[tuple[int, int]]
+    ) -> list[Any]:
+        return [data[start:end] for start, end in mini_batch_boundaries]
+
+    def forward_backward_from_staged(self, model: str, chunk_refs: Any) -> WorkerOutput:
+        metrics = self._loss.backward(self.policy, chunk_refs)
+        return WorkerOutput(metrics=metrics | {"policy_lr": self._rate(self.policy.num_steps)})
+
+    def optim_step(self, model: str) -> float:
+        return self.policy.step(self._rate(self.policy.num_steps)).grad_norm
+
+    async def save_weights_for_sampler(self) -> None:
+        await self.policy.client.sync_weights()
+
+    def save_checkpoint(self, model: str, ckpt_dir: str, tokenizer: Any = None) -> None:
+        self.policy.client.save_checkpoint(Path(ckpt_dir).absolute()).result()
+
+    def load_checkpoint(
+        self,
+        model: str,
+        ckpt_dir: str,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+    ) -> None:
+        self.policy.load(Path(ckpt_dir).absolute(), weights_only=not load_optimizer_states)
+
+    def save_hf_model(self, model: str, export_dir: str, tokenizer: Any) -> None:
+        self.policy.export(Path(export_dir).absolute())
+
+    def get_lcm_dp_size(self) -> int:
+        return 1
+
+    def get_timing_metrics(self) -> dict[str, float]:
+        return {}
+
+    def init_weight_sync_state(self, inference_engine_client: Any) -> None:
+        """The backend has connected its own trainer and sampler."""
+
+    def finalize_pending_saves(self, model: str) -> None:
+        """A save is whole when it returns."""
+
+    def empty_cache(self, model: str | None = None) -> None:
+        """SkyRL calls this to make room for its own engines."""

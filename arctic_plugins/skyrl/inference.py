@@ -1,0 +1,81 @@
+"""Stands where SkyRL's vLLM client would."""
+
+import asyncio
+import hashlib
+from collections import Counter, defaultdict
+from contextvars import ContextVar
+from typing import Any
+
+from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl.train.utils.callbacks import TrainingCallback
+
+from arctic_core import ArcticRLClient, Generation, InputError
+from arctic_plugins import vllm
+
+# Each trajectory runs in a task of its own.
+_last_reply: ContextVar[Generation | None] = ContextVar("last_reply", default=None)
+
+
+class ArcticInference(TrainingCallback):
+    """Each request gets a seed from its place in the run, so that any backend, or a resume, repeats it."""
+
+    def __init__(self, client: ArcticRLClient, default_params: dict[str, Any]) -> None:
+        self._client = client
+        self._default_params = default_params
+        self._stage = ("start", 0)
+        self._times_asked: defaultdict[tuple[str, int], Counter[Any]] = defaultdict(Counter)
+
+    def on_step_start(self, trainer: Any, callback_input: Any, control: Any) -> None:
+        self._enter("train", callback_input.global_step)
+
+    def on_eval_start(self, trainer: Any, callback_input: Any, control: Any) -> None:
+        self._enter("eval", callback_input.global_step)
+
+    def _enter(self, phase: str, step: int) -> None:
+        self._stage = phase, step
+        self._times_asked = defaultdict(
+            Counter, {key: n for key, n in self._times_asked.items() if key[1] == step}
+        )
+
+    def _seed(self, session: Any, prompt: list[int]) -> int:
+        asked, key = self._times_asked[self._stage], (session, hash(tuple(prompt)))
+        asked[key] += 1
+        place = repr((self._client.config.seed, self._stage, session, asked[key]))
+        return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
+
+    async def generate(self, input_batch: dict[str, Any], model: str | None = None) -> dict[str, Any]:
+        prompts = input_batch.get("prompt_token_ids")
+        if prompts is None or input_batch.get("mm_features"):
+            raise InputError("The Arctic backend samples from prompt_token_ids, and text only.")
+        given = input_batch.get("sampling_params") or self._default_params
+        calls = []
+        for prompt, session in zip(
+            prompts, input_batch.get("session_ids") or [None] * len(prompts), strict=True
+        ):
+            seeded = {"seed": self._seed(session, prompt) + (given.get("seed") or 0)}
+            params = vllm.sampling_params(given | seeded, self._client.capabilities.max_seq_len - len(prompt))
+            calls.append(self._client.generate([prompt], params))
+        replies = [reply for (reply,) in await asyncio.gather(*calls)]
+        _last_reply.set(replies[-1] if replies else None)
+        wants_logprobs = given.get("logprobs") is not None
+        return {
+            "responses": [reply.text for reply in replies],
+            "response_ids": [list(reply.token_ids) for reply in replies],
+            "stop_reasons": [reply.finish_reason for reply in replies],
+            "response_logprobs": [list(reply.logprobs) for reply in replies] if wants_logprobs else None,
+        }
+
+    async def finish_session(self, session_id: str) -> None:
+        """The backend keeps nothing for a session."""
+
+
+class ArcticGenerator(SkyRLGymGenerator):
+    def _post_process_agent_loop_output(self, agent_loop_output: Any, *_: Any) -> Any:
+        """Without conversation turns, SkyRL drops the last EOS and then trains on one of log-prob 0."""
+        output, reply, eos = agent_loop_output, _last_reply.get(), self.tokenizer.eos_token_id
+        if reply and not self.use_conversation_multi_turn and output.response_ids[-1:] == [eos]:
+            if reply.token_ids[-1] != eos:
+                output.loss_mask[-1] = 0
+            elif output.rollout_logprobs is not None:
+                output.rollout_logprobs[-1] = reply.logprobs[-1]
+        return output

@@ -1,0 +1,58 @@
+"""SkyRL's command line, with the `remote_backend` block added."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field, is_dataclass
+from typing import Any, get_args, get_type_hints
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+from pydantic import TypeAdapter, ValidationError
+from skyrl.train.config import SkyRLTrainConfig
+
+from arctic_core import ConfigError, suggest
+from arctic_plugins.skyrl.framework import ENTRY_POINT_KEY
+
+# Each of SkyRL's eight loader processes would import torch to hand over a few prompts.
+DEFAULTS = ["data.dataloader.num_workers=0"]
+
+
+@dataclass
+class ArcticSkyRLConfig(SkyRLTrainConfig):
+    remote_backend: dict[str, Any] = field(default_factory=dict)
+
+
+def parse_overrides(arguments: Sequence[str]) -> ArcticSkyRLConfig:
+    hints: list[str] = []
+    try:
+        typed = [_typed(each, hints) for each in arguments if not each.startswith(f"{ENTRY_POINT_KEY}=")]
+        config: Any = ArcticSkyRLConfig.from_cli_overrides([*DEFAULTS, *typed])
+    except (ValueError, TypeError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
+        raise ConfigError(hints[-1] if hints and "Invalid fields" in str(error) else str(error)) from error
+    assert isinstance(config, ArcticSkyRLConfig)
+    return config
+
+
+def _typed(override: str, hints: list[str]) -> str:
+    """SkyRL takes values as they come, so that a quoted "false" would be true."""
+    key, kind = override.partition("=")[0], ArcticSkyRLConfig
+    annotation: Any = kind
+    for name in key.split("."):
+        if not is_dataclass(annotation):
+            return override
+        fields = get_type_hints(annotation)
+        if name not in fields:
+            hints.append(f"SkyRL has no key {key!r}. {suggest(name, fields)}")
+            return override
+        annotation = next((each for each in get_args(fields[name]) if is_dataclass(each)), fields[name])
+    value = OmegaConf.to_container(OmegaConf.from_dotlist(["value" + override[len(key) :]]))["value"]  # type: ignore[index,call-overload]
+    is_scalar = set(get_args(annotation) or [annotation]) <= {bool, int, float, type(None)}
+    if not (is_scalar and isinstance(value, str)) or "${" in value:
+        return override
+    try:
+        return (
+            f"{key}={json.dumps(TypeAdapter(annotation).validate_python(value)).replace('Infinity', '.inf')}"
+        )
+    except ValidationError as error:
+        raise ConfigError(f"{key}={value!r}: {error.errors()[0]['msg']}.") from None

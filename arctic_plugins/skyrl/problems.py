@@ -1,0 +1,55 @@
+"""The bundled tasks as a SkyRL data set and a skyrl-gym environment."""
+
+import logging
+from typing import Any
+
+import datasets
+import skyrl_gym
+from skyrl.train.dataset import PromptDataset
+from skyrl_gym.envs.base_text_env import BaseTextEnv
+
+from arctic_plugins.tasks import load_problems, score
+
+logger = logging.getLogger(__name__)
+
+ENV_CLASS = "arctic_problems"
+RETRY_MESSAGE = {"role": "user", "content": "That is wrong. Try again."}
+
+
+class ProblemDataset(PromptDataset):
+    """Each entry of `data.train_data` and `data.val_data` is a source for `load_problems`."""
+
+    def _read_files_and_tokenize(self) -> None:
+        problems = [problem for source in self.datasets for problem in load_problems(source)]
+        prompts = self.tokenizer.apply_chat_template(
+            [problem.messages for problem in problems], add_generation_prompt=True, return_dict=False
+        )
+        rows = [
+            {self.prompt_key: problem.messages, "answer": problem.answer, "data_source": "problems"}
+            for problem, prompt in zip(problems, prompts, strict=True)
+            if len(prompt) <= self.max_prompt_length
+        ]
+        if num_long := len(problems) - len(rows):
+            logger.warning("Left out %d prompts that are over trainer.max_prompt_length.", num_long)
+        self.dataframe = datasets.Dataset.from_list(rows)
+
+
+class ProblemEnv(BaseTextEnv):
+    """A wrong answer may be tried again while turns remain. A right one earns 1 / the turns taken."""
+
+    def __init__(self, env_config: Any, extras: dict[str, Any]) -> None:
+        super().__init__()
+        self._answer, self.max_turns = extras["answer"], extras["max_turns"]
+
+    def step(self, action: str) -> Any:
+        self.turns += 1
+        reward = score(action, self._answer)
+        done = reward > 0 or self.turns >= self.max_turns
+        observations = [] if done else [dict(RETRY_MESSAGE)]
+        return {"observations": observations, "reward": reward / self.turns, "done": done, "metadata": {}}
+
+    def get_metrics(self) -> dict[str, Any]:
+        return {"turns": self.turns}
+
+
+skyrl_gym.register(ENV_CLASS, f"{__name__}:ProblemEnv")

@@ -1,0 +1,197 @@
+"""Reads SkyRL's config: what becomes the client's config, and what must be refused."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
+from skyrl.train.utils import validate_cfg
+from transformers import AutoConfig, get_scheduler
+
+from arctic_core import ArcticRLClientConfig, ConfigError, Feature, InputError, scoring_features
+from arctic_plugins import block, vllm
+from arctic_plugins.policy import rate_by_step
+from arctic_plugins.skyrl.lora import target_modules
+
+logger = logging.getLogger(__name__)
+
+# Keys that would change the result, each with the values that we can honour.
+SUPPORTED: dict[str, tuple[Any, ...]] = {
+    "generator.inference_engine.backend": ("vllm",),
+    "generator.inference_engine.enable_return_routed_experts": (False,),
+    "generator.inference_engine.enable_return_sample_support_set": (False,),
+    "generator.inference_engine.external_proxy_url": (),
+    "generator.inference_engine.external_server_urls": (),
+    "generator.inference_engine.fp8_weight_sync_mode": (),
+    "generator.inference_engine.model_dtype": ("bfloat16", "float32"),
+    "generator.vision_language_generator": (False,),
+    "trainer.algorithm.enable_sample_support_replay": (False,),
+    "trainer.critic.model.path": (),
+    "trainer.fully_async.simulate_training": (False,),
+    "trainer.mtp.enabled": (False,),
+    "trainer.policy.fsdp_config.mixed_precision.param_dtype": ("bf16", "fp32"),
+    "trainer.policy.inference_only_init": (False,),
+    "trainer.policy.model.fake_int4_qat.enabled": (False,),
+    "trainer.policy.model.lora.dropout": (0,),
+    "trainer.policy.model.lora.init_method": ("kaiming", "gaussian"),
+    "trainer.policy.model_config_kwargs": ({},),
+    "trainer.policy.torch_profiler_config.enable": (False,),
+    "trainer.ref.model_config_kwargs": ({},),
+    "trainer.strategy": ("fsdp", "fsdp2"),
+    "trainer.update_ref_every_epoch": (False,),
+}
+# SkyRL would use these to place its own workers.
+PLACEMENT = (
+    "generator.inference_engine.data_parallel_size",
+    "generator.inference_engine.expert_parallel_size",
+    "generator.inference_engine.num_engines",
+    "generator.inference_engine.pipeline_parallel_size",
+    "generator.inference_engine.tensor_parallel_size",
+    "trainer.placement.policy_num_gpus_per_node",
+    "trainer.placement.policy_num_nodes",
+    "trainer.placement.ref_num_gpus_per_node",
+    "trainer.placement.ref_num_nodes",
+    "trainer.policy.sequence_parallel_size",
+    "trainer.ref.sequence_parallel_size",
+)
+# On by default, and about GPUs that SkyRL does not hold here.
+SWITCHED_OFF = (
+    "generator.inference_engine.enable_ray_prometheus_stats",
+    "trainer.enable_ray_gpu_monitor",
+    "trainer.log_mfu",
+    "trainer.placement.colocate_all",
+)
+
+
+def read(cfg: Any, key: str) -> Any:
+    return reduce(lambda node, name: None if node is None else getattr(node, name), key.split("."), cfg)
+
+
+def _write(cfg: Any, key: str, value: Any) -> None:
+    parent, _, name = key.rpartition(".")
+    setattr(read(cfg, parent), name, value)
+
+
+def prepare(cfg: Any) -> None:
+    """Refuse what cannot be honoured, and take SkyRL's own workers out of `cfg`."""
+    problems = block.unsupported(SUPPORTED, lambda key: read(cfg, key))
+    problems += [
+        f"{key}={read(cfg, key)} (use a folder)"
+        for key in ("trainer.ckpt_path", "trainer.export_path", "trainer.resume_path")
+        if "://" in str(read(cfg, key))
+    ]
+    if cfg.trainer.algorithm.temperature <= 0:
+        problems.append("a temperature of 0 in training (use a value above 0)")
+    block.refuse(problems)
+    for key in SWITCHED_OFF:
+        _write(cfg, key, False)
+    for params in (cfg.generator.sampling_params, cfg.generator.eval_sampling_params):
+        if params.repetition_penalty != 1:  # SkyRL passes it on only from here
+            extra = params.additional_kwargs or {}
+            params.additional_kwargs = {"repetition_penalty": params.repetition_penalty, **extra}
+    learning_rate(cfg, total_steps=1 + cfg.trainer.policy.optimizer_config.num_warmup_steps)
+
+
+def fit_placement(cfg: Any) -> None:
+    for key in PLACEMENT:
+        if read(cfg, key) != 1:
+            logger.warning("%s=%s has no effect: remote_backend places the models.", key, read(cfg, key))
+            _write(cfg, key, 1)
+    try:
+        validate_cfg(cfg)
+    except (AssertionError, ValueError, NotImplementedError) as error:
+        raise ConfigError(f"SkyRL refuses this config: {error}") from error
+
+
+def learning_rate(cfg: Any, total_steps: int) -> Callable[[int], float]:
+    """By the number of optimizer steps taken, out of `total_steps`."""
+    adam = cfg.trainer.policy.optimizer_config
+    try:
+        return rate_by_step(
+            adam.lr,
+            lambda optimizer: get_scheduler(adam.scheduler, optimizer, adam.num_warmup_steps, total_steps),
+        )
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"trainer.policy.optimizer_config.scheduler={adam.scheduler}: {error}") from error
+
+
+def uses_reference(cfg: Any) -> bool:
+    return bool(cfg.trainer.algorithm.use_kl_loss or cfg.trainer.algorithm.use_kl_in_reward)
+
+
+def has_separate_reference(cfg: Any) -> bool:
+    return uses_reference(cfg) and cfg.trainer.ref.model.path != cfg.trainer.policy.model.path
+
+
+def client_config(cfg: Any, remote_backend: Mapping[str, Any]) -> ArcticRLClientConfig:
+    trainer, engine, adam = cfg.trainer, cfg.generator.inference_engine, cfg.trainer.policy.optimizer_config
+    from_vllm, ignored = vllm.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
+    if ignored:
+        logger.warning("These have no effect, because the backend samples: %s.", ", ".join(ignored))
+    wants_fp32 = read(cfg, "trainer.policy.fsdp_config.mixed_precision.param_dtype") == "fp32"
+    derived = {
+        "model_name": trainer.policy.model.path,
+        "log_prob_gpus": int(uses_reference(cfg) and not has_separate_reference(cfg)),
+        # bfloat16 is SkyRL's default and meant for GPUs, so it becomes float32 on a CPU.
+        "dtype": "float32" if wants_fp32 or not trainer.bf16 or engine.model_dtype == "float32" else "auto",
+        "max_seq_len": _max_seq_len(cfg),
+        "seed": trainer.seed,
+        "optimizer": {
+            "lr": adam.lr,
+            "betas": adam.adam_betas,
+            "weight_decay": adam.weight_decay,
+            "max_grad_norm": adam.max_grad_norm if 0 < adam.max_grad_norm < float("inf") else None,
+        },
+        "lora": _lora(trainer.policy.model),
+        "activation_checkpointing": "auto" if trainer.gradient_checkpointing else False,
+        "max_concurrent_sequences": engine.max_num_seqs,
+        "requires": _required_features(cfg),
+    }
+    if trainer.max_tokens_per_microbatch > 0:
+        derived["max_tokens_per_micro_batch"] = trainer.max_tokens_per_microbatch
+    return block.client_config(remote_backend, derived | from_vllm)
+
+
+def _lora(model: Any) -> dict[str, Any] | None:
+    lora = model.lora
+    if not lora.rank:
+        return None
+    return {
+        "rank": lora.rank,
+        "alpha": lora.alpha,
+        "target_modules": target_modules(
+            model.path, lora.target_modules, train_attn=lora.train_attn, train_mlp=lora.train_mlp
+        ),
+        "exclude_modules": lora.exclude_modules,
+        "init": lora.init_method,
+    }
+
+
+def _max_seq_len(cfg: Any) -> int:
+    generator = cfg.generator
+    reply = max(
+        each.max_generate_length for each in (generator.sampling_params, generator.eval_sampling_params)
+    )
+    # SkyRL may add an EOS to the last reply and, step-wise, the observation that follows it.
+    needed: int = generator.max_input_length * (1 + generator.step_wise_trajectories) + reply + 1
+    try:
+        architecture = AutoConfig.from_pretrained(cfg.trainer.policy.model.path, trust_remote_code=False)
+    except (OSError, ValueError):  # the backend reports a model that is missing there too
+        return needed
+    return min(needed, getattr(architecture.get_text_config(), "max_position_embeddings", None) or needed)
+
+
+def _required_features(cfg: Any) -> set[Feature]:
+    algorithm = cfg.trainer.algorithm
+    features = scoring_features(algorithm.temperature, entropy=algorithm.use_entropy_loss)
+    for name in ("sampling_params", "eval_sampling_params"):
+        given = get_sampling_params_for_backend("vllm", getattr(cfg.generator, name))
+        try:
+            params = vllm.sampling_params(given, given["max_tokens"])
+        except InputError as error:
+            raise ConfigError(f"generator.{name}: {error}") from error
+        if params.n != 1:
+            raise ConfigError(f"generator.{name} sets n={params.n}. Use generator.n_samples_per_prompt.")
+        features |= params.features
+    return features

@@ -1,0 +1,1 @@
+"""SkyRL's Tinker server on any Arctic backend."""

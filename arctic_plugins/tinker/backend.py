@@ -1,0 +1,186 @@
+"""SkyRL's `AbstractBackend`, over the client. Each Tinker model has a client of its own."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import BaseModel
+from skyrl.backends.backend import AbstractBackend
+from skyrl.tinker import types
+from torch import Tensor
+
+from arctic_core import ArcticError, ArcticRLClient, ForwardResult, Sample, UnsupportedError
+from arctic_plugins import vllm
+from arctic_plugins.tinker.losses import Datum, loss_settings, token_ids, token_losses
+from arctic_plugins.tinker.model import Model
+from arctic_plugins.tinker.settings import client_config
+
+BASE_MODEL = ""
+
+
+class ArcticBackendConfig(BaseModel):
+    settings: dict[str, Any] = {}
+
+
+def _tensor_data(values: Tensor) -> dict[str, Any]:
+    return {"data": values.tolist(), "dtype": "float32", "shape": [len(values)]}
+
+
+def _answer(work: Callable[[], Any]) -> Any:
+    """One client's bad request must not fail those that were batched with it."""
+    try:
+        return work()
+    except (ArcticError, OSError) as error:
+        return types.ErrorResponse(error=str(error), status="failed")
+
+
+def _spoil_gradient(client: ArcticRLClient, error: ArcticError) -> None:
+    """The SDK sends a batch in several requests, so the step after a refused one must fail too."""
+
+    def fail(*_: Any) -> Tensor:
+        raise error
+
+    with suppress(ArcticError):
+        client.fwd_bwd([], fail, scores=ForwardResult([])).result()
+
+
+class ArcticBackend(AbstractBackend):
+    def __init__(self, base_model: str, config: ArcticBackendConfig) -> None:
+        self.config = config
+        self.metrics = types.EngineMetrics()
+        self._client_config = client_config(base_model, config.settings)
+        self._models: dict[str, Model] = {}
+
+    def create_model(self, model_id: str, lora_config: Any, model_role: str = "policy") -> None:
+        if model_role != "policy":
+            raise UnsupportedError(f"model_role={model_role!r}, but the Arctic backend trains only policies.")
+        from arctic_plugins.skyrl.lora import target_modules
+
+        groups = {"train_attn": lora_config.train_attn, "train_mlp": lora_config.train_mlp}
+        lora = {
+            "rank": lora_config.rank,
+            "alpha": lora_config.alpha,
+            "target_modules": target_modules(self._client_config.model_name, "all-linear", **groups),
+        }
+        config = self._client_config.replace(lora=lora if lora_config.rank else None, seed=lora_config.seed)
+        self._models[model_id] = Model(config)
+
+    def has_model(self, model_id: str) -> bool:
+        return model_id in self._models
+
+    def delete_model(self, model_id: str) -> None:
+        self._models.pop(model_id).close()
+
+    def forward(self, prepared_batch: Any) -> dict[str, Any]:
+        return self._passes(prepared_batch, backward=False)
+
+    def forward_backward(self, prepared_batch: Any) -> dict[str, Any]:
+        return self._passes(prepared_batch, backward=True)
+
+    def _passes(self, batch: Any, *, backward: bool) -> dict[str, Any]:
+        return {
+            request_id: _answer(
+                partial(self._pass, self._models[model_id].client, batch, range(start, end), backward)
+            )
+            for request_id, model_id, start, end in batch.request_batch_slices
+        }
+
+    def _pass(self, client: ArcticRLClient, batch: Any, indices: range, backward: bool) -> Any:
+        outputs: list[dict[str, Any]] = []
+
+        def loss(_: Sequence[Sample], logprobs: Sequence[Tensor]) -> Tensor:
+            terms = [
+                token_losses(name, settings, each, row[1:]) for each, row in zip(data, logprobs, strict=True)
+            ]
+            for row, own in zip(logprobs, terms, strict=True):
+                outputs.append({"logprobs": _tensor_data(row[1:]), "elementwise_loss": _tensor_data(own)})
+            return torch.cat(terms).sum()
+
+        total = 0.0
+        try:
+            if indices:
+                name = batch.all_loss_fns[indices[0]]
+                settings = loss_settings(name, batch.all_loss_fn_configs[indices[0]])
+                data = [Datum.read(batch, index) for index in indices]
+                samples = [each.sample for each in data]
+                if backward:
+                    total = client.fwd_bwd(samples, loss).result().loss
+                else:
+                    scores = client.fwd_no_grad(samples).result()
+                    total = loss(samples, list(map(torch.tensor, scores.logprobs))).item()
+        except ArcticError as error:
+            if backward:
+                _spoil_gradient(client, error)
+            raise
+        return types.ForwardBackwardOutput(
+            loss_fn_output_type="scalar", loss_fn_outputs=outputs, metrics={"loss:sum": total}
+        )
+
+    def optim_step(self, model_id: str, request_data: Any) -> Any:
+        adam, model = request_data.adam_params, self._models[model_id]
+        settings = {
+            "betas": (adam.beta1, adam.beta2),
+            "eps": adam.eps,
+            "weight_decay": adam.weight_decay,
+            "max_grad_norm": adam.grad_clip_norm or None,
+        }
+        model.in_trainer = None
+        result = model.client.step(adam.learning_rate, optimizer=settings).result()
+        if result.skipped:
+            raise ArcticError("The gradient was not finite, so it was dropped and no step was taken.")
+        metrics = {"skyrl.ai/grad_norm": result.grad_norm, "skyrl.ai/learning_rate": result.learning_rate}
+        return types.OptimStepOutput(metrics=metrics)
+
+    def sample(self, prepared_batch: Any) -> dict[str, Any]:
+        batch = prepared_batch
+        # All are submitted before any is awaited, so that they are decoded together.
+        waits = {
+            request_id: _answer(
+                partial(self._start_sampling, batch, model_id, range(start, end), scoring, top_k)
+            )
+            for request_id, model_id, start, end, scoring, top_k in batch.request_batch_slices
+        }
+        return {request_id: _answer(wait) if callable(wait) else wait for request_id, wait in waits.items()}
+
+    def _start_sampling(
+        self, batch: Any, model_id: str | None, indices: range, scoring: bool, top_k: int
+    ) -> Callable[[], Any]:
+        if top_k:
+            raise UnsupportedError(
+                "topk_prompt_logprobs is not available: only each token's own log-prob is."
+            )
+        if not model_id and BASE_MODEL not in self._models:
+            self._models[BASE_MODEL] = Model(self._client_config)
+        model = self._models[model_id or BASE_MODEL]
+        client = model.client_with(batch.all_checkpoint_paths[indices[0]], scoring=scoring)
+        prompt, asked = token_ids(batch.all_model_inputs[indices[0]]), batch.all_sampling_params[indices[0]]
+        given = asked.model_dump(exclude={"stop_tokens", "stop_strings"})
+        given |= {"n": len(indices), "stop": asked.stop_strings, "stop_token_ids": asked.stop_tokens}
+        replies = client.generate(
+            [prompt], vllm.sampling_params(given, client.capabilities.max_seq_len - len(prompt))
+        )
+        scores = client.fwd_no_grad([Sample(prompt)]) if scoring else None
+
+        def wait() -> Any:
+            sequences = [
+                types.GeneratedSequence(
+                    stop_reason=each.finish_reason, tokens=each.token_ids, logprobs=each.logprobs
+                )
+                for each in replies.result()
+            ]
+            prompt_logprobs = scores and [None, *scores.result().logprobs[0][1:].tolist()]
+            return types.SampleOutput(sequences=sequences, prompt_logprobs=prompt_logprobs)
+
+        return wait
+
+    def save_checkpoint(self, output_path: Path, model_id: str) -> None:
+        self._models[model_id].save(output_path)
+
+    def load_checkpoint(self, checkpoint_path: Path, model_id: str, load_optimizer: bool) -> None:
+        self._models[model_id].load(checkpoint_path, weights_only=not load_optimizer)
+
+    def save_sampler_checkpoint(self, output_path: Path, model_id: str, persist: bool = True) -> None:
+        self._models[model_id].save_for_sampler(output_path, named=persist)

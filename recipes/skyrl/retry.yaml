@@ -1,0 +1,39 @@
+# Multi-turn: after a wrong sum the model is told so and tries again. An answer at turn n earns 1 / n.
+framework: skyrl
+
+remote_backend:
+  backend: onprem
+
+data:
+  train_data: ["arithmetic:train"]
+  val_data: ["arithmetic:test"]
+
+environment:
+  env_class: arctic_problems
+
+generator:
+  max_turns: 3
+  max_input_length: 128
+  n_samples_per_prompt: 8
+  eval_n_samples_per_prompt: 4
+  sampling_params: {max_generate_length: 10}
+  eval_sampling_params: {max_generate_length: 10, temperature: 1.0}
+
+trainer:
+  policy:
+    model: {path: HuggingFaceTB/SmolLM2-135M-Instruct}
+    optimizer_config: {lr: 1.0e-5, weight_decay: 0.0}
+  algorithm: {use_kl_loss: false, grpo_norm_by_std: true}
+  max_prompt_length: 64
+  train_batch_size: 4
+  policy_mini_batch_size: 4
+  epochs: 2
+  max_training_steps: 24
+  eval_interval: 24
+  ckpt_interval: 24
+  max_ckpts_to_keep: 1
+  ckpt_path: checkpoints/skyrl/retry
+  export_path: checkpoints/skyrl/retry
+  project_name: arctic
+  run_name: retry
+  logger: console

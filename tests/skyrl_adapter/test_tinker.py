@@ -1,0 +1,177 @@
+"""The unmodified `tinker` SDK against `arctic-rl tinker`."""
+
+import signal
+import subprocess
+import sys
+import tarfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import peft
+import pytest
+import tinker
+import torch
+from skyrl.tinker import types as server_types
+from skyrl.tinker.engine import prepare_model_pass_batch
+from tinker import types
+
+from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
+from tests import reference
+from tests.processes import wait_until
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+ROWS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 20, 21]]
+PROMPT = types.ModelInput.from_ints([5, 6, 7])
+GREEDY = types.SamplingParams(max_tokens=3, temperature=0)
+
+
+def datum(row, **arrays):
+    inputs = {"target_tokens": row[1:], "weights": [1.0] * (len(row) - 1)} | arrays
+    return types.Datum(model_input=types.ModelInput.from_ints(row[:-1]), loss_fn_inputs=inputs)
+
+
+@contextmanager
+def serving(model, folder, *settings):
+    command = [Path(sys.executable).with_name("arctic-rl"), "tinker", model, *settings, "--port", "0"]
+    with (
+        subprocess.Popen(command, cwd=folder, stdout=(log := (folder / "log.txt").open("w"))) as process,
+        log,
+    ):
+        try:
+            wait_until(lambda: "http://" in (folder / "log.txt").read_text() or process.poll() is not None)
+            yield "http://" + (folder / "log.txt").read_text().split("http://")[1].split()[0]
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def score(training):
+    return training.forward([datum(row) for row in ROWS], "cross_entropy").result().metrics["loss:sum"]
+
+
+def train(training, steps):
+    for _ in range(steps):
+        training.forward_backward([datum(ROWS[0])], "cross_entropy")
+        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
+
+
+@pytest.mark.parametrize("backend", ["onprem", "cortex"])
+def test_fault_31_the_sdk_trains_samples_saves_and_restores(backend, tiny_model, cortex_server, tmp_path):
+    settings = ["backend=cortex", f"cortex.base_url={cortex_server.url}"] if backend == "cortex" else []
+    with serving(tiny_model(), tmp_path, *settings) as url:
+        service = tinker.ServiceClient(base_url=url, api_key="tml-local")
+        training = service.create_lora_training_client(tiny_model(), rank=4, seed=1, train_unembed=False)
+        untrained, before = training.save_weights_and_get_sampling_client(), score(training)
+        train(training, 6)
+        assert score(training) < before / 1.5
+
+        sampler = service.create_sampling_client(training.save_weights_for_sampler("six").result().path)
+        assert sampler.sample(PROMPT, 1, GREEDY).result().sequences[0].tokens == ROWS[0][3:]
+        with tarfile.open(next(tmp_path.rglob("six.tar.gz"))) as tar:
+            tar.extractall(tmp_path / "six", filter="data")
+        tuned = peft.PeftModel.from_pretrained(reference.load(tiny_model()), tmp_path / "six")
+
+        saved = training.save_state("six").result().path
+        train(training, 2)
+        restored = service.create_training_client_from_state_with_optimizer(saved)
+        train(restored, 2)
+        assert score(restored) == pytest.approx(score(training), abs=1e-4)
+
+        base = reference.load(tiny_model())
+        for client, model in (
+            (untrained, base),
+            (sampler, tuned),
+            (service.create_sampling_client(base_model=tiny_model()), base),
+        ):
+            found = client.compute_logprobs(types.ModelInput.from_ints(ROWS[0])).result()
+            np.testing.assert_allclose(found[1:], reference.logprobs(model, ROWS[0])[1:].detach(), atol=1e-4)
+
+        def squared(_, logprobs):
+            return torch.cat(logprobs).square().sum(), {}
+
+        before = score(training)
+        training.forward_backward_custom([datum(ROWS[1])], squared).result()
+        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
+        assert score(training) < before
+
+        with pytest.raises(Exception, match="not 'another'"):
+            service.create_lora_training_client("another", rank=4)
+        for headers in ({"Origin": "http://example.test"}, {"Host": "example.test"}):
+            assert httpx.get(f"{url}/api/v1/healthz", headers=headers, trust_env=False).status_code == 403
+    assert not cortex_server.board.active
+
+
+@pytest.fixture
+def backend(tiny_model):
+    backend = ArcticBackend(tiny_model(), ArcticBackendConfig())
+    backend.create_model("m", server_types.LoraConfig(rank=0, alpha=32, seed=0))
+    yield backend
+    backend.delete_model("m")
+
+
+def submit(backend, loss_fn, settings=None, **arrays):
+    row = ROWS[0]
+    inputs = {"target_tokens": row[1:], "weights": [1.0] * 5, "advantages": [], "logprobs": []} | arrays
+    request = server_types.ForwardBackwardInput(
+        data=[
+            {
+                "model_input": {"chunks": [{"type": "encoded_text", "tokens": row[:-1]}]},
+                "loss_fn_inputs": {name: {"data": values} for name, values in inputs.items()},
+            }
+        ],
+        loss_fn=loss_fn,
+        loss_fn_config=settings,
+    )
+    return backend.forward_backward(prepare_model_pass_batch({"1": ("m", request)}))["1"]
+
+
+def step(backend):
+    adam = {"learning_rate": 0, "beta1": 0, "beta2": 0.9, "eps": 1e-8, "weight_decay": 0}
+    return backend.optim_step("m", server_types.OptimStepInput(adam_params=adam))
+
+
+@pytest.mark.parametrize("loss_fn", ["cross_entropy", "importance_sampling", "ppo", "cispo", "gspo", "dppo"])
+def test_each_loss_has_the_gradient_of_its_formula(loss_fn, backend, tiny_model):
+    model = reference.load(tiny_model())
+    logprobs = reference.logprobs(model, ROWS[0])[2:]
+    advantages, offsets = torch.tensor([1.0, -2.0, 0.5, -1.0]), torch.tensor([0.5, -0.6, -0.3, 0.45])
+    ratio = (logprobs - logprobs.detach() + offsets).exp()
+    objectives = {
+        "cross_entropy": logprobs,
+        "importance_sampling": ratio * advantages,
+        "ppo": torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages),
+        "cispo": ratio.clamp(0.8, 1.2).detach() * logprobs * advantages,
+        "gspo": (logprobs - logprobs.detach() + offsets.mean()).exp() * advantages,
+        "dppo": ratio * advantages,  # a random model's probabilities are all within the trust region
+    }
+    # The first position is a prompt's, filled as Tinker's recipes fill it.
+    arrays = {"advantages": [0.0, *advantages.tolist()], "logprobs": [0.0, *(logprobs - offsets).tolist()]}
+    arrays = {"weights": [0.0, 1, 1, 1, 1]} if loss_fn == "cross_entropy" else arrays
+    result = submit(backend, loss_fn, target_tokens=[0, *ROWS[0][2:]], **arrays)
+    assert result.metrics["loss:sum"] == pytest.approx(-objectives[loss_fn].sum().item(), abs=1e-4)
+    np.testing.assert_allclose(
+        result.loss_fn_outputs[0]["logprobs"]["data"][1:], logprobs.detach(), atol=1e-4
+    )
+    step(backend)
+    expected = reference.gradient_of(-objectives[loss_fn].sum(), model)
+    reference.assert_same_gradient(reference.last_gradient(backend._models["m"].client), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"loss_fn": "cross_entropy", "target_tokens": [9] * 5}, "must be the next input token"),
+        ({"loss_fn": "ppo"}, "0 advantages"),
+        ({"loss_fn": "ppo_critic"}, "is not one of"),
+        ({"loss_fn": "cross_entropy", "settings": {"clip": 1}}, "has no clip"),
+    ],
+)
+def test_a_refused_request_also_fails_the_step(arguments, message, backend):
+    submit(backend, "cross_entropy")
+    assert message in submit(backend, **arguments).error
+    with pytest.raises(RuntimeError, match="No step was taken"):
+        step(backend)
