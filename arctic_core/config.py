@@ -135,6 +135,7 @@ class ArcticRLClientConfig(Settings):
     training_gpus: NonNegativeInt = 1
     sampling_gpus: NonNegativeInt = 1
     log_prob_gpus: NonNegativeInt = 0
+    colocate: bool | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_threads: PositiveInt | None = None
 

@@ -30,6 +30,12 @@ ALIASES = {
         ("rl.client", "rl.server"), "arctic_core:ServerState", "arctic_core.ServerState"
     ),
     "ArcticRLRayServerState": Alias(("rl.ray_server",), "arctic_core:ServerState", "arctic_core.ServerState"),
+    # A module that acted when it was imported.
+    "register": Alias(
+        (),
+        "arctic_plugins.verl.register:accept_old_command",
+        "--config-name arctic_ppo, without VERL_USE_EXTERNAL_MODULES",
+    ),
 }
 
 _warned: set[str] = set()
@@ -41,6 +47,12 @@ def warn_once(old: str, replacement: str, stacklevel: int) -> None:
         _warned.add(name)
         message = f"{old} is deprecated and goes in arctic-plugins {REMOVAL_VERSION}. Use {replacement}."
         warnings.warn(message, FutureWarning, stacklevel=stacklevel + 1)
+
+
+def run_on_import(module: str) -> None:
+    alias = ALIASES[module.rpartition(".")[2]]
+    warn_once(module, alias.replacement, stacklevel=3)
+    pkgutil.resolve_name(alias.target)()
 
 
 def forward(module: str) -> tuple[list[str], Callable[[str], Any]]:

@@ -1,8 +1,6 @@
 """Stands where SkyRL's vLLM client would."""
 
 import asyncio
-import hashlib
-from collections import Counter, defaultdict
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,19 +9,20 @@ from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, Generation, InputError
 from arctic_plugins import vllm
+from arctic_plugins.seeds import Seeds
 
 # Each trajectory runs in a task of its own.
 _last_reply: ContextVar[Generation | None] = ContextVar("last_reply", default=None)
 
 
 class ArcticInference(TrainingCallback):
-    """Each request gets a seed from its place in the run, so that any backend, or a resume, repeats it."""
+    """As a callback it follows the run, for the sake of its seeds."""
 
     def __init__(self, client: ArcticRLClient, default_params: dict[str, Any]) -> None:
         self._client = client
         self._default_params = default_params
         self._stage = ("start", 0)
-        self._times_asked: defaultdict[tuple[str, int], Counter[Any]] = defaultdict(Counter)
+        self._seeds = Seeds(client.config.seed)
 
     def on_step_start(self, trainer: Any, callback_input: Any, control: Any) -> None:
         self._enter("train", callback_input.global_step)
@@ -32,16 +31,9 @@ class ArcticInference(TrainingCallback):
         self._enter("eval", callback_input.global_step)
 
     def _enter(self, phase: str, step: int) -> None:
+        if step != self._stage[1]:
+            self._seeds.forget()
         self._stage = phase, step
-        self._times_asked = defaultdict(
-            Counter, {key: n for key, n in self._times_asked.items() if key[1] == step}
-        )
-
-    def _seed(self, session: Any, prompt: list[int]) -> int:
-        asked, key = self._times_asked[self._stage], (session, hash(tuple(prompt)))
-        asked[key] += 1
-        place = repr((self._client.config.seed, self._stage, session, asked[key]))
-        return int.from_bytes(hashlib.blake2b(place.encode(), digest_size=7).digest())
 
     async def generate(self, input_batch: dict[str, Any], model: str | None = None) -> dict[str, Any]:
         prompts = input_batch.get("prompt_token_ids")
@@ -52,7 +44,7 @@ class ArcticInference(TrainingCallback):
         for prompt, session in zip(
             prompts, input_batch.get("session_ids") or [None] * len(prompts), strict=True
         ):
-            seeded = {"seed": self._seed(session, prompt) + (given.get("seed") or 0)}
+            seeded = {"seed": self._seeds.draw((self._stage, session), prompt) + (given.get("seed") or 0)}
             params = vllm.sampling_params(given | seeded, self._client.capabilities.max_seq_len - len(prompt))
             calls.append(self._client.generate([prompt], params))
         replies = [reply for (reply,) in await asyncio.gather(*calls)]

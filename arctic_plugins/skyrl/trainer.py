@@ -1,6 +1,5 @@
 """SkyRL's two trainers, with our dispatch in place of their workers. Their loops run unchanged."""
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,12 +16,11 @@ from skyrl.train.utils.trainer_utils import (
 )
 
 from arctic_core import ArcticRLClient, CheckpointError, RunSummary
+from arctic_plugins import adaptive_kl
 from arctic_plugins.policy import Policy
 from arctic_plugins.skyrl import settings
 from arctic_plugins.skyrl.dispatch import ArcticDispatch
 
-STATE_FILE = "skyrl_state.json"
-STATE_VERSION = 1
 EPOCH_SEED_STRIDE = 1_000_003
 
 
@@ -99,20 +97,21 @@ class ArcticTrainer(RayPPOTrainer):
             self.reward_kl_controller.value, self._saved_kl_coef = self._saved_kl_coef, None
         return super().apply_reward_kl_penalty(data)
 
+    @property
+    def _adapts_kl(self) -> bool:
+        algorithm = self.cfg.trainer.algorithm
+        return bool(algorithm.use_kl_in_reward and algorithm.kl_ctrl.type == "adaptive")
+
     def save_checkpoints(self) -> Any:
-        """Also saves the adaptive KL coefficient, which SkyRL would reset at a resume."""
-        if self.reward_kl_controller is not None and self.cfg.trainer.algorithm.kl_ctrl.type == "adaptive":
+        if self._adapts_kl and self.reward_kl_controller is not None:
             folder = Path(self.cfg.trainer.ckpt_path, f"global_step_{self.global_step}")
-            folder.mkdir(parents=True, exist_ok=True)
-            value = self._saved_kl_coef or float(self.reward_kl_controller.value)
-            (folder / STATE_FILE).write_text(json.dumps({"format_version": STATE_VERSION, "kl_coef": value}))
+            adaptive_kl.save(folder, self._saved_kl_coef or self.reward_kl_controller.value)
         return super().save_checkpoints()
 
     def load_checkpoints(self) -> Any:
         loaded = super().load_checkpoints()
-        file = loaded[1] and Path(loaded[1], STATE_FILE)
-        if file and file.exists() and self.cfg.trainer.algorithm.kl_ctrl.type == "adaptive":
-            self._saved_kl_coef = json.loads(file.read_bytes())["kl_coef"]
+        if self._adapts_kl and loaded[1] is not None:  # the controller does not exist yet
+            self._saved_kl_coef = adaptive_kl.load(Path(loaded[1]))
         return loaded
 
     def _cleanup_old_checkpoints(self) -> None:

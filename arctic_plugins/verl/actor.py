@@ -15,7 +15,7 @@ from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
-from arctic_core import ArcticRLClient, CheckpointError
+from arctic_core import ArcticRLClient, CheckpointError, Feature
 from arctic_plugins.policy import Policy, entropy_for_logging, rate_by_step
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
@@ -48,12 +48,14 @@ class Actor:
 
     def log_probs(self, data: TensorDict, *, reference: bool) -> TensorDict:
         samples, temperature = response_samples(data), tu.get(data, "temperature")
+        wants_entropy = tu.get(data, "calculate_entropy", False)
         if reference or tu.get(data, "no_lora_adapter", False):
-            scored = self._client.fwd_no_grad(samples, temperature, reference_model=True).result()
+            entropy = wants_entropy and Feature.ENTROPY in self._client.capabilities.features
+            scored = self._client.fwd_no_grad(samples, temperature, True, entropy=entropy).result()
         else:
             scored = self._policy.score(samples, temperature)
         columns = {"log_probs": scored.logprobs}
-        if tu.get(data, "calculate_entropy", False):
+        if wants_entropy:
             columns["entropy"] = entropy_for_logging(scored)
         return tu.get_tensordict({name: to_model_output(rows) for name, rows in columns.items()})
 

@@ -1,16 +1,20 @@
 """verl's `RemoteBackend` contract, over the client."""
 
 import asyncio
+import pkgutil
 from dataclasses import asdict
 from typing import Any, Self
 
 from omegaconf import DictConfig
 
 from arctic_core import ArcticRLClient, create_arctic_rl_client
+from arctic_plugins.verl.register import has_remote_backend
 from arctic_plugins.verl.settings import client_config
 
+_Contract: Any = pkgutil.resolve_name("verl.remote_backend:RemoteBackend") if has_remote_backend() else object
 
-class ArcticBackend:
+
+class ArcticBackend(_Contract):
     """The trainer creates one, which owns the jobs. The forwarder and the rollout server attach to it."""
 
     def __init__(self, client: ArcticRLClient) -> None:

@@ -4,24 +4,59 @@ verl loads this in every process and hides its errors, so it only makes our conf
 work is imported by the resolvers, when a run selects us, and where errors do reach the user.
 """
 
-from hydra.core.config_search_path import ConfigSearchPath
-from hydra.core.plugins import Plugins
-from hydra.plugins.search_path_plugin import SearchPathPlugin
-from omegaconf import OmegaConf
+import importlib.util
+import sys
+from pathlib import Path
+from typing import Any
 
 # TransferQueue's controller, the forwarder, and room for the actors that need a CPU only to start.
 RAY_CPUS_BESIDE_STORAGE = 3
 CORES_PER_HELPER, MAX_HELPERS = 4, 8
+FOLDER = Path(__file__).parent
 
 
-class ArcticSearchPath(SearchPathPlugin):
-    def manipulate_search_path(self, search_path: ConfigSearchPath) -> None:
-        search_path.append(provider="arctic", path="pkg://arctic_plugins.verl/config")
+def has_remote_backend() -> bool:
+    """Whether this verl has a trainer of its own for remote backends."""
+    verl = importlib.util.find_spec("verl")
+    return bool(verl and verl.origin and Path(verl.origin).with_name("remote_backend").is_dir())
 
 
-def _trainer_mode() -> str:
+def add_configs(*, for_old_command: bool = False) -> None:
+    from hydra.core.plugins import Plugins
+    from hydra.plugins.search_path_plugin import SearchPathPlugin
+
+    folders = ["common", "with_remote_backend" if has_remote_backend() else "released"]
+    if for_old_command and not has_remote_backend():
+        folders.append("old_command")
+
+    def add(_: Any, search_path: Any) -> None:
+        for folder in folders:
+            # An old command may name arctic-platform's own folder, whose `arctic.yaml` must not win.
+            place = search_path.prepend if for_old_command else search_path.append
+            place("arctic", f"file://{FOLDER / 'config' / folder}")
+
+    name = "OldArcticSearchPath" if for_old_command else "ArcticSearchPath"
+    Plugins.instance().register(type(name, (SearchPathPlugin,), {"manipulate_search_path": add}))
+
+
+def accept_old_command() -> None:
+    add_configs(for_old_command=True)
+
+
+def _checked(_root_: Any) -> bool:
+    from arctic_plugins.verl.settings import check_supported, check_trainer_mode
+
+    check_trainer_mode(_root_)
+    check_supported(_root_)
+    return True
+
+
+def _trainer_mode(_root_: Any) -> str:
+    from arctic_core import ConfigError
     from arctic_plugins.verl.trainer import TRAINER_MODE
 
+    if not _root_.trainer.use_v1:
+        raise ConfigError("The Arctic backend needs verl's V1 trainer. Leave trainer.use_v1 out.")
     return TRAINER_MODE
 
 
@@ -40,7 +75,19 @@ def _helpers() -> int:
     return max(1, min(MAX_HELPERS, usable_cores() // CORES_PER_HELPER))
 
 
-Plugins.instance().register(ArcticSearchPath)
-OmegaConf.register_new_resolver("arctic.trainer_mode", _trainer_mode, replace=True)
-OmegaConf.register_new_resolver("arctic.ray_cpus", _ray_cpus, replace=True)
-OmegaConf.register_new_resolver("arctic.helpers", _helpers, replace=True, use_cache=True)
+def _register() -> None:
+    from omegaconf import OmegaConf
+
+    OmegaConf.register_new_resolver("arctic.checked", _checked, replace=True)
+    OmegaConf.register_new_resolver("arctic.trainer_mode", _trainer_mode, replace=True)
+    OmegaConf.register_new_resolver("arctic.ray_cpus", _ray_cpus, replace=True)
+    OmegaConf.register_new_resolver("arctic.helpers", _helpers, replace=True, use_cache=True)
+    OmegaConf.register_new_resolver("arctic.file", lambda name: str(FOLDER / name), replace=True)
+    add_configs()
+
+
+try:
+    _register()
+except Exception as error:
+    print(f"arctic-plugins could not register with verl: {error!r}", file=sys.stderr)
+    raise

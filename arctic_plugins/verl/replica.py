@@ -8,9 +8,12 @@ from verl.workers.rollout.replica import RolloutReplica, TokenOutput
 
 from arctic_core import InputError
 from arctic_plugins import vllm
+from arctic_plugins.seeds import Seeds
 from arctic_plugins.verl.backend import ArcticBackend
 
 MAX_CONCURRENT_CALLS = 100_000
+# In the sampling parameters: where in the run a rollout is, and which attempt at it this is.
+PLACE = "arctic_place"
 
 
 class RolloutServer:
@@ -23,9 +26,11 @@ class RolloutServer:
         )
         self._ignore_eos = rollout.ignore_eos
         self._global_steps = 0
+        self._seeds = Seeds(self._client.config.seed)
 
     async def set_global_steps(self, global_steps: int) -> None:
         self._global_steps = global_steps
+        self._seeds.forget()
 
     async def generate(
         self, prompt_ids: list[int], sampling_params: dict[str, Any], **extras: Any
@@ -38,6 +43,9 @@ class RolloutServer:
         wants_logprobs = given.get("logprobs")
         asked = given.pop("max_new_tokens", None) or self._response_length
         given["max_tokens"] = given.get("max_tokens") or asked
+        if PLACE in given:
+            place, attempt = given.pop(PLACE)
+            given.setdefault("seed", self._seeds.draw(place, prompt_ids, attempt))
         params = vllm.sampling_params(given, room=self._max_length - len(prompt_ids))
         global_steps = self._global_steps
         (reply,) = await self._client.generate([prompt_ids], params)

@@ -1,5 +1,6 @@
 """Reads verl's config: what becomes the client's config, and what must be refused."""
 
+import logging
 from functools import partial
 from typing import Any
 
@@ -8,14 +9,17 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams, scoring_features
-from arctic_plugins import block
+from arctic_plugins import block, vllm
+from arctic_plugins.verl import old_keys
+
+logger = logging.getLogger(__name__)
 
 NAME = "arctic"
+TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
 ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
 
 # Keys that would change the result, each with the values that we can honour. A missing key is fine.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
-    "actor_rollout_ref.actor.calculate_sum_pi_squared": (False,),
     "actor_rollout_ref.actor.checkpoint.async_save": (False,),
     "actor_rollout_ref.actor.fsdp_config.dtype": ("bfloat16", "bf16", "float32", "fp32"),
     "actor_rollout_ref.actor.fsdp_config.qat.enable": (False,),
@@ -23,14 +27,13 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.actor.optim.optimizer_impl": ("torch.optim",),
     "actor_rollout_ref.actor.qat.enable": (False,),
     "actor_rollout_ref.actor.strategy": ("fsdp", "fsdp2"),
-    "actor_rollout_ref.model.external_lib": (),
     "actor_rollout_ref.model.hf_config_path": (),
     "actor_rollout_ref.model.lora.rank": (0,),
     "actor_rollout_ref.model.mtp.enable": (False,),
-    "actor_rollout_ref.model.override_config": ({},),
     "actor_rollout_ref.model.target_parameters": (),
     "actor_rollout_ref.ref.model": (),
     "actor_rollout_ref.rollout.disaggregation.enabled": (False,),
+    "actor_rollout_ref.rollout.dtype": ("bfloat16", "float32"),
     "actor_rollout_ref.rollout.enable_rollout_routing_replay": (False,),
     "actor_rollout_ref.rollout.logprobs_mode": ("processed_logprobs",),
     "actor_rollout_ref.rollout.quantization": (),
@@ -39,6 +42,12 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "reward.reward_model.enable": (False,),
     "reward.reward_model.enable_resource_pool": (False,),
     "trainer.default_hdfs_dir": (),
+}
+# Keys that look as if they changed the result, with their defaults. verl's V1 trainer ignores them too.
+IGNORED_BY_VERL = {
+    "actor_rollout_ref.actor.grad_clip": 1.0,
+    "actor_rollout_ref.rollout.do_sample": True,
+    "actor_rollout_ref.rollout.over_sample_rate": 0,
 }
 
 # verl would use these to place its own engines. Here it runs one forwarder and one rollout server.
@@ -54,8 +63,19 @@ PLACEMENT = {
 }
 
 
+def check_trainer_mode(config: DictConfig) -> None:
+    unresolved: Any = OmegaConf.to_container(config.trainer.v1)  # resolving ours would import the trainer
+    if (mode := unresolved["trainer_mode"]) not in ("${arctic.trainer_mode:}", "remote_backend"):
+        block.refuse([f"trainer.v1.trainer_mode={mode} (leave it out: training is synchronous)"])
+
+
 def check_supported(config: DictConfig) -> None:
     problems = block.unsupported(SUPPORTED, partial(OmegaConf.select, config))
+    problems += _algorithm_problems(config)
+    if changed := sorted(set(config.actor_rollout_ref.model.override_config) - {"attn_implementation"}):
+        problems.append(
+            f"actor_rollout_ref.model.override_config with {changed} (edit the model's config.json)"
+        )
     if need_critic(config):
         problems.append(
             f"a critic, from algorithm.adv_estimator={config.algorithm.adv_estimator} or critic.enable "
@@ -71,10 +91,51 @@ def check_supported(config: DictConfig) -> None:
     block.refuse(problems)
 
 
+def _algorithm_problems(config: DictConfig) -> list[str]:
+    algorithm, problems = config.algorithm, []
+    estimator, correction = algorithm.adv_estimator, algorithm.rollout_correction
+    refills = OmegaConf.select(config, "trainer.v1.sampler.sync_refill_failed_groups")
+    if estimator == "remax" and (refills or OmegaConf.select(algorithm, "filter_groups.enable")):
+        problems.append("remax with filter_groups or sync_refill_failed_groups (turn those off)")
+    if estimator == "gdpo" and not algorithm.get("gdpo_reward_keys"):
+        problems.append("gdpo without +algorithm.gdpo_reward_keys (list the parts of the reward)")
+    corrects = correction.bypass_mode or correction.rollout_is or correction.rollout_rs
+    if corrects and not config.actor_rollout_ref.rollout.calculate_log_probs:
+        problems.append(
+            "rollout_correction without actor_rollout_ref.rollout.calculate_log_probs (turn that on)"
+        )
+    if correction.bypass_mode and estimator in TOKEN_BASELINES:
+        problems.append(f"{estimator} in bypass_mode (turn that off)")
+    loss_mode = config.actor_rollout_ref.actor.policy_loss.loss_mode
+    if _needs_bypass_loss(config) and loss_mode not in ("vanilla", "bypass_mode"):
+        problems.append(f"bypass_mode's loss_type or rollout_rs with loss_mode={loss_mode} (use vanilla)")
+    return problems
+
+
+def _needs_bypass_loss(config: DictConfig) -> bool:
+    correction = config.algorithm.rollout_correction
+    return bool(correction.bypass_mode and (correction.loss_type != "ppo_clip" or correction.rollout_rs))
+
+
+def actor_config(config: DictConfig) -> Any:
+    """verl's older trainer hands bypass mode's settings to the loss, and its V1 trainer drops them."""
+    actor: Any = OmegaConf.create(OmegaConf.to_container(config.actor_rollout_ref.actor, resolve=True))
+    if _needs_bypass_loss(config) and "rollout_correction" not in actor.policy_loss:
+        actor.policy_loss.loss_mode = "bypass_mode"
+        actor.policy_loss.rollout_correction = OmegaConf.to_container(config.algorithm.rollout_correction)
+    return actor
+
+
 def client_config(config: DictConfig) -> ArcticRLClientConfig:
     check_supported(config)
     given: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
-    return block.client_config(given, _derived_settings(config))
+    chosen, ignored = old_keys.translate(given)
+    vllm_arguments = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
+    from_vllm, ignored_by_sampler = vllm.engine_settings("engine_kwargs.vllm", vllm_arguments)
+    ignored += [key for key, default in IGNORED_BY_VERL.items() if OmegaConf.select(config, key) != default]
+    if ignored or ignored_by_sampler:
+        logger.warning("These have no effect: %s.", ", ".join([*ignored, *ignored_by_sampler]))
+    return block.client_config(chosen, _derived_settings(config) | from_vllm)
 
 
 def _lora(model: DictConfig) -> dict[str, Any] | None:
@@ -99,7 +160,7 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
         "trust_remote_code": model.trust_remote_code,
         "log_prob_gpus": int(need_reference_policy(config)),
         # bfloat16 is verl's default and meant for GPUs, so it becomes float32 on a CPU.
-        "dtype": "float32" if actor.fsdp_config.dtype in ("float32", "fp32") else "auto",
+        "dtype": "float32" if {actor.fsdp_config.dtype, rollout.dtype} & {"float32", "fp32"} else "auto",
         "max_seq_len": rollout.max_model_len or rollout.prompt_length + rollout.response_length,
         "seed": rollout.seed,
         "optimizer": {
@@ -110,7 +171,7 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
             "max_grad_norm": None if optim.clip_grad == float("inf") else optim.clip_grad,
         },
         "max_tokens_per_micro_batch": actor.ppo_max_token_len_per_gpu,
-        "activation_checkpointing": model.enable_gradient_checkpointing,
+        "activation_checkpointing": "auto" if model.enable_gradient_checkpointing else False,
         "max_concurrent_sequences": rollout.max_num_seqs,
     }
     return settings | {"lora": _lora(model), "requires": _required_features(config)}
@@ -121,6 +182,8 @@ def _required_features(config: DictConfig) -> set[Feature]:
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     entropy = bool(actor.entropy_coeff or actor.calculate_entropy)
     features = scoring_features(rollout.temperature, entropy=entropy)
+    if config.algorithm.adv_estimator in TOKEN_BASELINES:
+        features |= scoring_features(rollout.temperature / 2)
     if need_reference_policy(config):
         features |= scoring_features(rollout.temperature, reference=True)
     for sampling in (rollout, rollout.val_kwargs):

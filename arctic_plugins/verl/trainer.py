@@ -1,86 +1,55 @@
-"""Drives `ArcticBackend` on released verl, which has no remote-backend trainer of its own.
-
-verl's loop runs unchanged. This only swaps its GPU worker and rollout engine for our forwarders.
-"""
+"""verl's synchronous trainer on the Arctic backend. Its loop runs unchanged."""
 
 import asyncio
-import logging
-import os
 import statistics
 import time
-from functools import partial
+import uuid
+from pathlib import Path
 from typing import Any
 
-import ray
-from omegaconf import DictConfig, OmegaConf
-from verl.single_controller.ray import RayResourcePool, ResourcePoolManager
-from verl.trainer.ppo.v1 import PPOTrainerSync, register_trainer
-from verl.workers.rollout.replica import RolloutReplicaRegistry
+import transfer_queue as tq
+from omegaconf import DictConfig
+from tensordict import TensorDict
+from verl.trainer.ppo.v1 import register_trainer
+from verl.utils import tensordict_utils as tu
 
-from arctic_core import BackendError, ConfigError, RunSummary
-from arctic_plugins.verl.backend import ArcticBackend
-from arctic_plugins.verl.register import RAY_CPUS_BESIDE_STORAGE
-from arctic_plugins.verl.replica import ArcticReplica
-from arctic_plugins.verl.settings import NAME, PLACEMENT, check_supported
-from arctic_plugins.verl.worker import ArcticWorker
-
-logger = logging.getLogger(__name__)
+from arctic_core import BackendError, Role, RunSummary
+from arctic_plugins import adaptive_kl
+from arctic_plugins.verl import estimators
+from arctic_plugins.verl.placement import ForwarderPools, base_trainer, fit_placement
+from arctic_plugins.verl.rollouts import ArcticLoopManager, Failures
+from arctic_plugins.verl.settings import NAME, check_supported
 
 TRAINER_MODE = NAME
-# verl's own two seconds would be added to every step.
-ROLLOUT_POLL_INTERVAL_S = 0.1
+# Only an agent loop manager of the user's own is polled. verl would wait two seconds.
+POLL_INTERVAL_S = 0.02
 
-
-class _ForwarderPools(ResourcePoolManager):
-    def create_resource_pool(self) -> None:
-        for name, processes in self.resource_pool_spec.items():
-            self.resource_pool_dict[name] = RayResourcePool(processes, False, name, max_colocate_count=1)
-
-
-def _fit_placement(config: DictConfig) -> None:
-    for key, value in PLACEMENT.items():
-        if (given := OmegaConf.select(config, key)) != value:
-            logger.warning("%s=%s has no effect: remote_backend places the models.", key, given)
-            OmegaConf.update(config, key, value)
-    needed = config.transfer_queue.backend.SimpleStorage.num_data_storage_units + RAY_CPUS_BESIDE_STORAGE
-    if (found := ray.cluster_resources().get("CPU", 0)) < needed:
-        raise ConfigError(
-            f"verl's helpers need {needed} Ray CPUs and would wait for ever on the {found:g} that Ray has. "
-            "Raise ray_kwargs.ray_init.num_cpus, or the cluster's --num-cpus; it may exceed the cores."
-        )
+_Base: Any = base_trainer()
 
 
 @register_trainer(TRAINER_MODE)
-class ArcticTrainer(PPOTrainerSync):
+class ArcticTrainer(_Base):
     def __init__(self, config: DictConfig) -> None:
         check_supported(config)
-        _fit_placement(config)
-        config.trainer.v1.trainer_mode = "sync"  # under any other name verl picks its asynchronous buffer
+        fit_placement(config)
         super().__init__(config)
-        self.replay_buffer.poll_interval = ROLLOUT_POLL_INTERVAL_S
-        self._backend: ArcticBackend | None = None
+        self.replay_buffer._wait_for_next_poll = self._wait_for_rollouts
         self._rewards: dict[int, float] = {}
+        self._greedy_rewards: dict[str, float] = {}
         self._last_checkpoint: str | None = None
 
     def _init_resource_pool_mgr(self) -> None:
         super()._init_resource_pool_mgr()
-        self._backend = ArcticBackend.from_config(self.config)
-        attachment: dict[str, Any] = {
-            "main_config": self.config,
-            "backend_handle": self._backend.reconnect_handle(),
-        }
-
-        class AttachedWorker(ArcticWorker):
-            def __init__(self, **keywords: Any) -> None:
-                super().__init__(**keywords, **attachment)
-
-        self.role_worker_mapping: dict[Any, Any] = dict.fromkeys(
-            self.role_worker_mapping, ray.remote(AttachedWorker)
-        )
         pools: Any = self.resource_pool_manager
-        self.resource_pool_manager: Any = _ForwarderPools(pools.resource_pool_spec, pools.mapping)
-        attached_replica: Any = partial(ArcticReplica, **attachment)
-        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
+        self.resource_pool_manager: Any = ForwarderPools(pools.resource_pool_spec, pools.mapping)
+        # Under LoRA, verl's remote-backend trainer leaves its GPU worker in one role.
+        ours = list(self.role_worker_mapping.values())[-1]
+        self.role_worker_mapping: dict[Any, Any] = dict.fromkeys(
+            pools.mapping.keys() & self.role_worker_mapping, ours
+        )
+
+    def _get_n_gpus_for_throughput(self) -> int:
+        return sum(map(self._backend.client.config.num_workers, Role))
 
     def init(self) -> None:
         try:
@@ -118,30 +87,104 @@ class ArcticTrainer(PPOTrainerSync):
         self._announce_weights()
 
     def _announce_weights(self) -> None:
-        replicas: list[Any] = self.llm_server_manager.get_replicas()
-        for replica in replicas:
+        for replica in self.llm_server_manager.get_replicas():
             asyncio.run(replica.set_global_steps(self.global_steps))
 
-    def on_sample_end(self) -> None:
-        super().on_sample_end()
-        if not self.config.trainer.v1.sampler.sync_refill_failed_groups:
-            self._refuse_failed_rollouts("train")
+    @property
+    def _loops(self) -> ArcticLoopManager | None:
+        manager = self.agent_loop_manager
+        return manager if isinstance(manager, ArcticLoopManager) else None
 
-    def _refuse_failed_rollouts(self, partition: str) -> None:
+    def _wait_for_rollouts(self, partition_id: str, last_debug_time: float) -> float:
+        if not (self._loops and self._loops.wait()):
+            time.sleep(POLL_INTERVAL_S)
+        # Under sync_refill_failed_groups, verl would replace failed prompts for ever.
+        batch_rollouts = self.config.data.train_batch_size * self.config.actor_rollout_ref.rollout.n
+        if self._loops and len(self._loops.failures.causes) > batch_rollouts:
+            self._stop_for(partition_id, self._loops.failures)
+        return last_debug_time
+
+    def _stop_for(self, partition: str, failures: Failures) -> None:
+        cause = failures.causes[0] if failures.causes else 'See the log above, after "Error in _run_prompt".'
+        raise BackendError(
+            f"Rollouts of {partition} step {self.global_steps} keep failing. The cause: {cause}"
+        )
+
+    def _check_rollouts(self, partition: str, prefix: str) -> dict[str, float]:
         """verl would carry on with whichever rollouts happened to succeed."""
-        if failed := self.replay_buffer.failure_keys[partition]:
-            raise BackendError(
-                f"Rollouts failed for {len(failed)} {partition} prompts at step {self.global_steps}. "
-                'The cause is in the log above, after "Error in _run_prompt".'
-            )
+        failures = Failures()
+        if self._loops:
+            self._loops.wait(for_all=True)
+            failures, self._loops.failures = self._loops.failures, failures
+        refills = partition == "train" and self.config.trainer.v1.sampler.get("sync_refill_failed_groups")
+        if not refills and (failures.causes or self.replay_buffer.failure_keys[partition]):
+            self._stop_for(partition, failures)
+        return {
+            f"{prefix}/rollout_failure/retries": failures.num_retries,
+            f"{prefix}/rollout_failure/lost": len(failures.causes),
+        }
+
+    def _balance_batch(self, batch: Any, metrics: dict[str, Any], **keywords: Any) -> Any:
+        metrics |= self._check_rollouts("train", "training")
+        return super()._balance_batch(batch, metrics, **keywords)
 
     def _val_metrics_update(self, *arguments: Any, **keywords: Any) -> dict[str, float]:
-        self._refuse_failed_rollouts("val")
+        counts = self._check_rollouts("val", "validation")
         _, _, values_by_name, *_ = arguments
         self._rewards[self.global_steps] = statistics.fmean(values_by_name["reward"])
-        return super()._val_metrics_update(*arguments, **keywords)
+        return counts | dict(super()._val_metrics_update(*arguments, **keywords))
+
+    def _submit_batch_to_rollout(self, batch: TensorDict) -> Any:
+        if self.config.algorithm.adv_estimator == "remax":
+            self._greedy_rewards = self._run_greedily(batch)
+        return super()._submit_batch_to_rollout(batch)
+
+    def _run_greedily(self, batch: TensorDict) -> dict[str, float]:
+        """Each prompt's reward for one greedy rollout, by its uid."""
+        greedy, stand_ins = batch.copy(), {str(uuid.uuid4()): uid for uid in batch["uid"]}
+        tu.assign_non_tensor_stack(greedy, "uid", list(stand_ins))
+        tu.assign_non_tensor(greedy, __rollout_n__=1, __do_sample__=False)
+        super()._submit_batch_to_rollout(greedy)
+        rollouts, _ = self.replay_buffer.sample(
+            global_steps=self.global_steps, partition_id="train", batch_size=len(batch)
+        )
+        data = estimators.read(rollouts, "uid", "rm_scores")
+        tq.kv_clear(keys=rollouts.keys, partition_id="train")
+        pairs = zip(data["uid"], data["rm_scores"].unbind(), strict=True)
+        return {stand_ins[uid]: float(scores.sum()) for uid, scores in pairs}
+
+    def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        algorithm, name = self.config.algorithm, self.config.algorithm.adv_estimator
+        algorithm.adv_estimator = estimators.bind(
+            batch, self.config, self._backend.client, self._greedy_rewards
+        )
+        try:
+            return super()._compute_advantage(batch, metrics)
+        finally:
+            algorithm.adv_estimator = name
+
+    def _step_folder(self) -> Path:
+        return Path(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}").absolute()
+
+    @property
+    def _adapts_kl(self) -> bool:
+        return bool(
+            self.config.algorithm.use_kl_in_reward and self.config.algorithm.kl_ctrl.type == "adaptive"
+        )
 
     def _save_checkpoint(self) -> None:
+        if self._adapts_kl:
+            adaptive_kl.save(self._step_folder(), self.kl_ctrl_in_reward.value)
         super()._save_checkpoint()
-        folder = os.path.join(self.config.trainer.default_local_dir, f"global_step_{self.global_steps}")
-        self._last_checkpoint = os.path.abspath(folder)
+        self._last_checkpoint = str(self._step_folder())
+
+    def _load_checkpoint(self) -> None:
+        super()._load_checkpoint()
+        if self._adapts_kl and self.global_steps:
+            trainer = self.config.trainer
+            folder = (
+                Path(trainer.resume_from_path)
+                if trainer.resume_mode == "resume_path"
+                else self._step_folder()
+            )
+            self.kl_ctrl_in_reward.value = adaptive_kl.load(folder) or self.kl_ctrl_in_reward.value

@@ -7,9 +7,11 @@ from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, make_nd_compute_dataproto_dispatch_fn, register
+from verl.utils.import_utils import import_external_libs
 
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.settings import actor_config
 from arctic_plugins.verl.tensors import in_repeatable_order
 
 
@@ -19,8 +21,11 @@ class ArcticWorker(Worker):
     ) -> None:
         super().__init__()
         self._backend = ArcticBackend.from_config(main_config, handle=backend_handle)
+        import_external_libs(config.model.external_lib)  # where users register losses of their own
         self._actor = Actor(
-            config.actor, self._backend.client, merge_lora=main_config.remote_backend.get("merge_lora")
+            actor_config(main_config),
+            self._backend.client,
+            merge_lora=main_config.remote_backend.get("merge_lora"),
         )
         for mesh in ("actor", "ref"):
             self._register_dispatch_collect_info(mesh, dp_rank=0, is_collect=True)

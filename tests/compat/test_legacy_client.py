@@ -319,7 +319,9 @@ def test_each_old_name_warns_once_at_the_callers_line(tmp_path):
         [sys.executable, "-c", "import old"], cwd=tmp_path, capture_output=True, text=True, check=True
     )
     warnings = [line for line in shown.stderr.splitlines() if "FutureWarning" in line]
-    for warning, (name, alias) in zip(warnings, ALIASES.items(), strict=True):
+    for warning, (name, alias) in zip(
+        warnings, [row for row in ALIASES.items() if row[1].modules], strict=True
+    ):
         line = 1 + lines.index(f"from arctic_platform.{alias.modules[0]} import {name}")
         assert f"old.py:{line}: " in warning
         assert warning.endswith(f"Use {alias.replacement}.")

@@ -7,7 +7,7 @@ with warnings.catch_warnings():
     import verl.trainer.ppo.v1  # noqa: F401
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def verl_config(tiny_model):
     """verl's config for the arithmetic recipe on a tiny model, composed as `main_ppo` composes it."""
     from hydra import compose, initialize_config_module

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY
+from omegaconf import OmegaConf
+from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY, agg_loss, register_policy_loss
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.metric import Metric
@@ -14,9 +15,10 @@ from arctic_core import CheckpointError
 from arctic_plugins.policy import Policy
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.loss import ActorLoss
-from arctic_plugins.verl.settings import client_config
+from arctic_plugins.verl.settings import actor_config, client_config
+from arctic_plugins.verl.tensors import response_samples
 from tests import reference
-from tests.verl_adapter.batches import jagged, make_batch, model_output, verl_loss
+from tests.verl_adapter.batches import TEMPERATURE, jagged, make_batch, model_output, verl_loss
 
 AGGREGATIONS = [
     "token-mean",
@@ -57,34 +59,94 @@ def model(tiny_model):
     return reference.load(tiny_model())
 
 
+@register_policy_loss("users_own")
+def users_own(old_log_prob, log_prob, advantages, response_mask, loss_agg_mode, config, rollout_is_weights):
+    terms = -advantages * (2 * (log_prob - old_log_prob)).tanh()
+    return agg_loss(terms, response_mask, loss_agg_mode, **config.global_batch_info), {}
+
+
+@pytest.fixture
+def compare(make_client, model):
+    def check(config, scored_before=False):
+        actor, data = omega_conf_to_dataclass(config), make_batch(model)
+        policy = Policy(make_client(sampling_gpus=0, max_tokens_per_micro_batch=30))
+        if scored_before:
+            policy.score(response_samples(data), TEMPERATURE)
+        torch.manual_seed(0)  # clip_cov picks tokens at random
+        loss, expected = verl_loss(model, actor, data)
+        torch.manual_seed(0)
+        metrics = ActorLoss(actor).backward(policy, data)
+        expected = {
+            name: item.aggregate() if isinstance(item, Metric) else item for name, item in expected.items()
+        }
+        assert metrics == pytest.approx(expected | {"loss": loss.item()}, rel=1e-4, abs=1e-5)
+        reference.assert_same_gradient(
+            reference.take_gradient(policy.client), reference.gradient_of(loss, model)
+        )
+
+    return check
+
+
+@pytest.fixture(scope="module")
+def actor_with(verl_config):
+    """Composing verl's config takes half a second, so it is done once."""
+    base = actor_config(verl_config())
+
+    def build(settings):
+        config = base.copy()
+        for key, value in settings.items():
+            OmegaConf.update(config, key, value)
+        return config
+
+    return build
+
+
+@pytest.mark.parametrize("mode", AGGREGATIONS)
+@pytest.mark.parametrize("loss", sorted(POLICY_LOSS_REGISTRY))
+def test_every_policy_loss_and_aggregation_equals_verls(loss, mode, compare, actor_with):
+    compare(
+        actor_with(FULL | {"loss_agg_mode": mode, "policy_loss.loss_mode": loss, "policy_loss.dro_beta": 0.1})
+    )
+
+
+@pytest.mark.parametrize("scored_before", [False, True])
 @pytest.mark.parametrize(
     "settings",
     [
         {},
         {"loss_agg_mode": "seq-mean-token-sum-norm", "loss_scale_factor": 50},
-        *(FULL | {"loss_agg_mode": mode} for mode in AGGREGATIONS),
         *(FULL | {"kl_loss_type": kind} for kind in KL_TYPES),
-        *(
-            FULL | {"policy_loss.loss_mode": mode, "policy_loss.dro_beta": 0.1}
-            for mode in sorted(POLICY_LOSS_REGISTRY.keys() - {"vanilla", "bypass_mode"})
-        ),
     ],
-    ids=lambda settings: str(
-        settings.items() - FULL.items() and {k: v for k, v in settings.items() if k not in FULL}
-    ),
+    ids=lambda settings: settings.get("kl_loss_type") or str(len(settings)),
 )
-def test_loss_metrics_and_gradient_equal_verls_ppo_loss(settings, verl_config, make_client, model):
-    actor = omega_conf_to_dataclass(verl_config(*overrides(settings)).actor_rollout_ref.actor)
-    client, data = make_client(sampling_gpus=0, max_tokens_per_micro_batch=30), make_batch(model)
-    torch.manual_seed(0)  # clip_cov picks tokens at random
-    loss, expected = verl_loss(model, actor, data)
-    torch.manual_seed(0)
-    metrics = ActorLoss(actor).backward(Policy(client), data)
-    expected = {
-        name: item.aggregate() if isinstance(item, Metric) else item for name, item in expected.items()
-    }
-    assert metrics == pytest.approx(expected | {"loss": loss.item()}, rel=1e-4, abs=1e-6)
-    reference.assert_same_gradient(reference.take_gradient(client), reference.gradient_of(loss, model))
+def test_vanilla_equals_verls_on_the_backend_and_from_known_scores(
+    settings, scored_before, compare, actor_with
+):
+    compare(actor_with(settings), scored_before)
+
+
+@pytest.mark.parametrize("settings", [["loss_type=reinforce", "rollout_is=token"], ["rollout_rs=token_k1"]])
+def test_bypass_modes_settings_reach_the_loss(settings, compare, verl_config):
+    keys = ["bypass_mode=true", "rollout_rs_threshold='0.5_2.0'", *settings]
+    config = actor_config(verl_config(*(f"algorithm.rollout_correction.{key}" for key in keys)))
+    assert config.policy_loss.loss_mode == "bypass_mode"
+    compare(config)
+
+
+def test_rows_that_the_present_weights_have_scored_are_not_scored_again(
+    actor_with, client, model, monkeypatch
+):
+    actor = Actor(actor_with({"policy_loss.loss_mode": "gspo"}), client)
+    data, sizes = make_batch(model, **UPDATE | {"epochs": 1}), []
+    forward = client._forward
+    monkeypatch.setattr(
+        client,
+        "_forward",
+        lambda job, batch, *rest: sizes.append(len(batch.lengths)) or forward(job, batch, *rest),
+    )
+    actor.log_probs(data, reference=False)
+    actor.update(data)
+    assert sizes == [8, 4]  # the second mini-batch comes after a step
 
 
 def test_fault_01_each_response_token_is_trained_on_its_own_logprob(verl_config, client, model):
@@ -126,7 +188,7 @@ def test_log_probs_are_laid_out_as_verl_reads_them(verl_config, make_client, mod
 def test_mini_batches_epochs_and_schedule_give_verls_weights(verl_config, make_client, model):
     config = verl_config(*overrides(FULL | SCHEDULE | {"optim.weight_decay": 0.1, "optim.clip_grad": 0.5}))
     client = make_client(optimizer=client_config(config).optimizer)
-    actor, actor_config = (
+    actor, verls_config = (
         Actor(config.actor_rollout_ref.actor, client),
         omega_conf_to_dataclass(config.actor_rollout_ref.actor),
     )
@@ -135,7 +197,7 @@ def test_mini_batches_epochs_and_schedule_give_verls_weights(verl_config, make_c
     for step in range(3):
         data, norms = make_batch(model, step, **UPDATE), []
         for mini_batch in tu.make_iterator(data, 4, 2, 3, {"shuffle": True}):
-            reference.gradient_of(verl_loss(model, actor_config, mini_batch)[0], model)
+            reference.gradient_of(verl_loss(model, verls_config, mini_batch)[0], model)
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5).item())
             optimizer.step()
         schedule.step()

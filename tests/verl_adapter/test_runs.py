@@ -1,52 +1,74 @@
-"""Whole runs of unmodified verl, through `arctic-rl run`."""
+"""Whole runs of unmodified verl. Each takes most of a minute to start, so each shows several things."""
 
 import json
 import os
+import pickle
 import re
 import signal
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
 from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
+from arctic_core.cli.recipes import load_recipe
+from tests import reference
 from tests.processes import wait_until
+from tests.tiny_models import EOS, tiny_tokenizer
+from tests.verl_adapter import users_code
 
-REWARD = """
-def compute_score(solution_str, **_):
-    return sum(letter in "aeiou" for letter in solution_str) / 10
-"""
-FAILING_REWARD = """
-def compute_score(extra_info, **_):
-    return 1 / (extra_info["index"] % 2)
-"""
+HERE = Path(__file__).parent
+CHECKOUT = os.environ.get("VERL_CHECKOUT")
+OLD_MODULE = {"VERL_USE_EXTERNAL_MODULES": "arctic_platform.integrations.verl.register"}
+# An epoch has two steps.
+GATING_RUN = [
+    "trainer.total_training_steps=5",
+    *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "actor_rollout_ref.actor.ppo_epochs=2"),
+    *("actor_rollout_ref.actor.shuffle=true", "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"),
+    "actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
+    *("algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.horizon=10"),
+    # What a recipe for verl's own engines would have:
+    *("actor_rollout_ref.rollout.name=vllm", "trainer.n_gpus_per_node=8"),
+]
 
 
 @pytest.fixture
 def run(tiny_model, tmp_path):
-    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(20)]
+    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]
     (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
 
-    def launch(*overrides, reward=REWARD, meanwhile=lambda process: None):
-        (tmp_path / "reward.py").write_text(reward)
+    def launch(*overrides, reward="vowels", meanwhile=lambda process: None, **variables):
         settings = [
             f"actor_rollout_ref.model.path={tiny_model()}",
-            f"reward.custom_reward_function.path={tmp_path / 'reward.py'}",
+            f"reward.custom_reward_function.path={users_code.__file__}",
+            f"reward.custom_reward_function.name={reward}",
             *("data.train_files=problems.jsonl", "data.val_files=problems.jsonl", "data.val_max_samples=4"),
             *("data.train_batch_size=4", "data.max_response_length=12", "actor_rollout_ref.rollout.n=4"),
-            *("trainer.logger=[console,file]", "trainer.test_freq=2", "trainer.save_freq=2"),
-            "actor_rollout_ref.actor.optim.lr=1e-3",
+            *("trainer.logger=[console,file]", "trainer.test_freq=5", "trainer.save_freq=1"),
+            *("actor_rollout_ref.actor.optim.lr=1e-3", "trainer.default_local_dir=run", *overrides),
         ]
-        command = [Path(sys.executable).with_name("arctic-rl"), "run", "verl/gsm8k", *settings, *overrides]
+        command = [Path(sys.executable).with_name("arctic-rl"), "run", "verl/gsm8k", *settings]
+        if OLD_MODULE.items() <= variables.items():
+            recipe = load_recipe("verl/gsm8k")
+            command = recipe.framework.command(recipe.settings, settings)
+            del command[3:5]  # --config-name arctic_ppo
         log, metrics = tmp_path / "log.txt", tmp_path / "metrics.jsonl"
         metrics.write_text("")
-        options = {"cwd": tmp_path, "env": os.environ | {"VERL_FILE_LOGGER_PATH": str(metrics)}}
+        path = os.pathsep.join(
+            [str(HERE.parents[1]), *([CHECKOUT] if variables.pop("checkout", False) else [])]
+        )
+        variables |= {"VERL_FILE_LOGGER_PATH": str(metrics), "PYTHONPATH": path}
         with (
             log.open("w") as output,
-            subprocess.Popen(command, stdout=output, stderr=output, **options) as process,
+            subprocess.Popen(
+                command, stdout=output, stderr=output, cwd=tmp_path, env=os.environ | variables
+            ) as process,
         ):
             try:
                 meanwhile(process)
@@ -60,74 +82,197 @@ def run(tiny_model, tmp_path):
     return launch
 
 
-def weights(folder):
-    (file,) = (folder / "actor").glob("model-*.safetensors")
-    return load_file(file)
+def on(server):
+    return "remote_backend.backend=cortex", f"remote_backend.cortex.cortex_base_url={server.url}"
 
 
-def test_grpo_with_kl_mini_batches_epochs_validation_save_and_resume(run, tmp_path):
-    common = [
-        "trainer.total_training_steps=4",
-        "actor_rollout_ref.actor.ppo_mini_batch_size=2",
-        "actor_rollout_ref.actor.ppo_epochs=2",
-        "actor_rollout_ref.rollout.temperature=0.7",
-        # What a recipe for verl's own engines would have:
-        *("actor_rollout_ref.rollout.name=vllm", "trainer.n_gpus_per_node=8"),
-    ]
-    result, metrics = run(*common, "trainer.default_local_dir=first")
-    assert result.returncode == 0
-    assert sorted(metrics) == [0, 1, 2, 3, 4]
-    for step in (1, 2, 3, 4):
-        assert metrics[step]["actor/grad_norm"] > 0
-        assert metrics[step]["actor/kl_loss"] > 0
-        assert metrics[step]["training/rollout_probs_diff_max"] < 1e-4
-        assert metrics[step]["training/off_policy/trajectory_staleness/max"] == 0
-    rewards = [metrics[step]["val-core/problems/acc/mean@1"] for step in (0, 4)]
-    ending = result.stdout[result.stdout.rindex("Steps trained") :]
-    assert re.fullmatch(
-        r"Steps trained: +4\nHeld-out reward: +{:.3f} -> {:.3f}\n".format(*rewards)
-        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/first/global_step_4\nTotal time: +\d+ s\n",
-        ending,
-    )
-
-    result, resumed = run(
-        *common,
-        *("trainer.resume_mode=resume_path", "trainer.resume_from_path=first/global_step_2"),
-        *("trainer.default_local_dir=second", "remote_backend.comm_protocol=ray"),
-    )
-    assert result.returncode == 0
-    assert sorted(resumed) == [2, 3, 4]
-    assert "2 (resumed after step 2)" in result.stdout
-    # Known fault 22: the first rollout after a resume comes from the restored weights.
-    assert resumed[3]["training/rollout_probs_diff_max"] < 1e-4
-    assert resumed[3]["critic/score/mean"] == pytest.approx(metrics[3]["critic/score/mean"])
-    final = [weights(tmp_path / name / "global_step_4") for name in ("first", "second")]
-    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
-
-
-def test_failed_rollouts_stop_the_run(run):
-    result, metrics = run("trainer.val_before_train=false", "data.shuffle=false", reward=FAILING_REWARD)
-    assert result.returncode != 0
-    assert not metrics
-    assert "Rollouts failed for 2 train prompts at step 1" in result.stdout
-    assert "ZeroDivisionError" in result.stdout
-
-
-@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
-def test_one_key_moves_a_run_to_cortex_and_its_job_ends_with_the_driver(ending, run, cortex_server, tmp_path):
-    def end_the_driver(launcher):
-        trained = tmp_path / "run" / "global_step_4" / "data.pt"
-        wait_until(lambda: trained.exists() or launcher.poll() is not None, timeout_s=300)
-        (job,) = cortex_server.board.active
+def ending_the_driver(ending, server, once):
+    def end(launcher):
+        wait_until(lambda: once.exists() or launcher.poll() is not None, timeout_s=300)
+        (job,) = server.board.active
         (driver,) = psutil.Process(launcher.pid).children()
         driver.send_signal(ending)
         wait_until(lambda: job.status == "cancelled", timeout_s=15)
 
-    _, metrics = run(
-        *("remote_backend.backend=cortex", f"remote_backend.cortex.cortex_base_url={cortex_server.url}"),
-        *("trainer.default_local_dir=run", "trainer.max_actor_ckpt_to_keep=1"),
-        meanwhile=end_the_driver,
+    return end
+
+
+def test_gate_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_prem(
+    run, cortex_server, tmp_path
+):
+    result, unbroken = run(*GATING_RUN, "trainer.default_local_dir=unbroken", reward="flaky")
+    assert result.returncode == 0
+    assert sorted(unbroken) == [0, 1, 2, 3, 4, 5]
+    assert [unbroken[step]["training/rollout_failure/retries"] for step in (1, 2)] == [1, 0]
+    rewards = [unbroken[step]["val-core/problems/acc/mean@1"] for step in (0, 5)]
+    assert re.fullmatch(
+        r"Steps trained: +5\nHeld-out reward: +{:.3f} -> {:.3f}\n".format(*rewards)
+        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/unbroken/global_step_5\nTotal time: +\d+ s\n",
+        result.stdout[result.stdout.rindex("Steps trained") :],
     )
-    for step in (1, 2, 3):
+
+    kill = ending_the_driver(signal.SIGKILL, cortex_server, once=tmp_path / "hanging")
+    _, killed = run(*GATING_RUN, *on(cortex_server), reward="hangs_in_step_3", meanwhile=kill)
+    result, resumed = run(*GATING_RUN, *on(cortex_server))
+    assert "3 (resumed after step 2)" in result.stdout
+    for step, found in (resumed | killed).items():
+        # Known fault 22: the first rollout after a resume comes from the restored weights.
+        assert step == 0 or (found["actor/grad_norm"] > 0 and found["training/rollout_probs_diff_max"] < 1e-4)
+        for name in found.keys() & {"actor/loss", "actor/grad_norm", "actor/lr", "critic/rewards/mean"}:
+            assert found[name] == pytest.approx(unbroken[step][name], rel=1e-3, abs=1e-5), (step, name)
+    assert sorted(resumed | killed) == sorted(unbroken)
+    final = [
+        load_file(tmp_path / name / "global_step_5/actor/huggingface/model.safetensors")
+        for name in ("unbroken", "run")
+    ]
+    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
+
+
+def test_rollouts_that_keep_failing_stop_the_run_with_their_cause(run):
+    result, metrics = run("trainer.val_before_train=false", "data.shuffle=false", reward="broken")
+    assert result.returncode != 0
+    assert not metrics
+    assert re.search(
+        r"Rollouts of train step 1 keep failing\. The cause: .*ZeroDivisionError", result.stdout, re.DOTALL
+    )
+
+
+def test_tool_calls_are_masked_and_ctrl_c_ends_the_job(run, cortex_server, tmp_path):
+    tools = [
+        "enable=true",
+        "max_assistant_turns=2",
+        "format=always",
+        f"function_tool_path={HERE / 'users_tool.py'}",
+    ]
+    _, metrics = run(
+        *(*on(cortex_server), "data.max_response_length=160", "trainer.val_before_train=false"),
+        *(f"actor_rollout_ref.rollout.multi_turn.{key}" for key in tools),
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+        f"trainer.checkpoint_callback_class={users_code.__name__}.NextEstimator",
+        meanwhile=ending_the_driver(
+            signal.SIGINT, cortex_server, once=tmp_path / "run/global_step_2/data.pt"
+        ),
+    )
+    assert metrics[1]["actor/grad_norm"] > 0
+    assert metrics[1]["training/rollout_probs_diff_max"] < 1e-4
+    rows = pickle.loads((tmp_path / "run/global_step_1/rows.pickle").read_bytes())
+    observed = [
+        ids[-len(mask) :][mask == 0]
+        for ids, mask in zip(rows["input_ids"], rows["response_mask"], strict=True)
+    ]
+    assert {tiny_tokenizer().decode(ids).strip() for ids in observed if len(ids)} == {"t:42\na:"}
+
+
+def expected_advantages(name, rows, model, config):
+    """verl's estimator, on inputs that come from the naive reference."""
+    rewards, mask = (pad_sequence(rows[key], batch_first=True) for key in ("rm_scores", "response_mask"))
+    inputs = {
+        "token_level_rewards": rewards,
+        "response_mask": mask,
+        "index": np.array(rows["uid"]),
+        "config": config,
+    }
+    if name == "gdpo":
+        parts = {
+            key: [each["reward_extra_info"][key] for each in rows["extra_fields"]]
+            for key in ("vowels", "length")
+        }
+        inputs |= {"non_tensor_batch": parts, "batch": {"prompts": mask[:, :0], "attention_mask": mask}}
+    elif name == "remax":
+        replies = [
+            model.generate(ids[None], max_new_tokens=12, eos_token_id=EOS)[0, len(ids) :]
+            for ids in rows["prompts"]
+        ]
+        texts = tiny_tokenizer().batch_decode(replies, skip_special_tokens=True)
+        inputs["reward_baselines"] = torch.tensor([users_code.vowels(text)["score"] for text in texts])
+    elif name.endswith("token_baseline"):
+        pairs = [
+            (ids.tolist(), len(own))
+            for ids, own in zip(rows["input_ids"], rows["response_mask"], strict=True)
+        ]
+        columns = {
+            "old_log_probs": [reference.logprobs(model, ids, 0.7)[-length:] for ids, length in pairs],
+            "sum_pi_squared": [
+                reference.distributions(model, ids, 0.7).exp().square().sum(-1)[-length - 1 : -1]
+                for ids, length in pairs
+            ],
+        }
+        inputs |= {key: pad_sequence(column, batch_first=True) for key, column in columns.items()}
+    return ADV_ESTIMATOR_REGISTRY[name](**inputs)[0] * mask
+
+
+@torch.no_grad()
+def test_an_arctic_platform_command_runs_every_estimator_with_lora_on_ray(run, verl_config, tmp_path):
+    assert set(users_code.ESTIMATORS) == ADV_ESTIMATOR_REGISTRY.keys() - {"gae"}
+    parts = "+algorithm.gdpo_reward_keys=[vowels,length]"
+    result, metrics = run(
+        *("remote_backend=arctic", "trainer.remote_backend=arctic", "trainer.use_legacy_worker_impl=disable"),
+        *("remote_backend.comms.protocol=ray", "remote_backend.train.zorro_train.enable=true", parts),
+        *(
+            "+actor_rollout_ref.model.override_config.attn_implementation=flash_attention_2",
+            "hydra.searchpath=[file:///gone]",
+        ),
+        *(
+            "actor_rollout_ref.model.lora_rank=4",
+            "remote_backend.merge_lora=true",
+            "actor_rollout_ref.rollout.temperature=0.7",
+        ),
+        "actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
+        *(
+            f"trainer.total_training_steps={len(users_code.ESTIMATORS)}",
+            "trainer.max_actor_ckpt_to_keep=null",
+        ),
+        f"trainer.checkpoint_callback_class={users_code.__name__}.NextEstimator",
+        **OLD_MODULE,
+    )
+    assert result.returncode == 0
+    assert "register is deprecated" in result.stdout
+    assert "no effect: remote_backend.train.zorro_train.enable" in result.stdout
+    assert metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-7)
+    assert metrics[5]["actor/kl_loss"] > 1e-6
+    config = verl_config(parts).algorithm
+    for step, name in list(enumerate(users_code.ESTIMATORS, 1))[1:]:
+        model = reference.load(tmp_path / f"run/global_step_{step - 1}/actor/huggingface")
+        rows = pickle.loads((tmp_path / f"run/global_step_{step}/rows.pickle").read_bytes())
+        found = pad_sequence(rows["advantages"], batch_first=True)
+        torch.testing.assert_close(
+            found, expected_advantages(name, rows, model, config).float(), atol=1e-4, rtol=1e-4, msg=name
+        )
         assert metrics[step]["actor/grad_norm"] > 0
-        assert metrics[step]["training/rollout_probs_diff_max"] < 1e-4
+
+
+@pytest.mark.skipif(not CHECKOUT, reason="VERL_CHECKOUT is not set")
+def test_verls_own_remote_backend_trainer_gives_the_same_weights(run, cortex_server, tmp_path):
+    common = "trainer.total_training_steps=2", "actor_rollout_ref.model.lora_rank=4"
+    for name, checkout in (("released", False), ("checkout", True)):
+        result, _ = run(*common, f"trainer.default_local_dir={name}", checkout=checkout)
+        assert result.returncode == 0
+        assert ("custom_backend_module" in result.stdout) == checkout
+    final = [
+        load_file(*(tmp_path / name).glob("global_step_2/actor/model-*")) for name in ("released", "checkout")
+    ]
+    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
+
+    # Without our primary config, verl's trainer runs as it is and finds us in its registry.
+    small = [
+        "actor_rollout_ref.rollout.name=arctic",
+        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
+    ]
+    small += [
+        "actor_rollout_ref.actor.use_dynamic_bsz=true",
+        "trainer.n_gpus_per_node=1",
+        "reward.num_workers=1",
+    ]
+    small += [
+        "actor_rollout_ref.rollout.agent.num_workers=1",
+        "data.dataloader_num_workers=0",
+        "ray_kwargs.ray_init.num_cpus=4",
+    ]
+    small += [
+        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+        "trainer.total_training_steps=2",
+    ]
+    result, metrics = run("remote_backend=arctic", *on(cortex_server), *small, checkout=True, **OLD_MODULE)
+    assert result.returncode == 0
+    assert metrics[2]["actor/grad_norm"] > 0
+    assert not cortex_server.board.active

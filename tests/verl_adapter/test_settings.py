@@ -4,8 +4,9 @@ import re
 import pytest
 from hydra import compose, initialize_config_module
 from omegaconf import OmegaConf
+from omegaconf.errors import InterpolationResolutionError
 
-from arctic_core import ConfigError, InputError, UnsupportedError
+from arctic_core import ConfigError, InputError, LoraConfig, UnsupportedError
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.replica import RolloutServer
 from arctic_plugins.verl.settings import client_config
@@ -35,10 +36,13 @@ def test_verls_settings_reach_the_client(verl_config):
     [
         ("critic.enable=true", "a critic"),
         ("actor_rollout_ref.model.lora.rank=8", "lora.rank=8 (use 0)"),
-        ("+actor_rollout_ref.model.override_config.rope_theta=5", "override_config="),
+        ("+actor_rollout_ref.model.override_config.rope_theta=5", "override_config with ['rope_theta']"),
         ("actor_rollout_ref.actor.optim.optimizer=SGD", "optimizer=SGD (use AdamW)"),
         ("+actor_rollout_ref.actor.optim.override_optimizer_config={amsgrad:true}", "amsgrad"),
         ("actor_rollout_ref.rollout.temperature=0", "temperature=0"),
+        ("+actor_rollout_ref.rollout.engine_kwargs.vllm.kv_cache_dtype=fp8", "kv_cache_dtype=fp8"),
+        ("+remote_backend.train.deepspeed.fp16.enabled=true", "fp16.enabled=True"),
+        ("algorithm.adv_estimator=gdpo", "gdpo_reward_keys"),
         ("+remote_backend.sampling_gpu=1", "Did you mean 'sampling_gpus'"),
         ("+remote_backend.optimizer.lr=1", "would contradict"),
         ("remote_backend.log_prob_gpus=0", "KL needs the reference model"),
@@ -47,6 +51,37 @@ def test_verls_settings_reach_the_client(verl_config):
 def test_what_cannot_be_honoured_is_refused(override, message, verl_config):
     with pytest.raises(ConfigError, match=re.escape(message)):
         client_config(verl_config(override, recipe="verl/gsm8k"))
+
+
+@pytest.mark.parametrize(
+    ("override", "key", "message"),
+    [
+        ("critic.enable=true", "trainer.use_v1", "a critic"),
+        ("trainer.v1.trainer_mode=colocate_async", "trainer.use_v1", "training is synchronous"),
+        ("trainer.use_v1=false", "trainer.v1.trainer_mode", "needs verl's V1 trainer"),
+    ],
+)
+def test_refusals_reach_the_user_through_keys_that_verl_reads_first(override, key, message, verl_config):
+    with pytest.raises(InterpolationResolutionError, match=message):
+        OmegaConf.select(verl_config(override), key)
+
+
+def test_lora_and_the_keys_of_arctic_platform(verl_config, caplog):
+    old = [
+        "comms.protocol=ray",
+        "train.determinism.seed=7",
+        "train.zorro_train.enable=true",
+        "colocate=false",
+    ]
+    lora = ["lora_rank=4", "lora_alpha=8", "target_modules=[q_proj,v_proj]"]
+    config = client_config(
+        verl_config(
+            *(f"remote_backend.{key}" for key in old), *(f"actor_rollout_ref.model.{key}" for key in lora)
+        )
+    )
+    assert (config.comm_protocol, config.seed, config.colocate) == ("ray", 7, False)
+    assert config.lora == LoraConfig(rank=4, alpha=8, target_modules=("q_proj", "v_proj"))
+    assert caplog.messages == ["These have no effect: remote_backend.train.zorro_train.enable."]
 
 
 def test_ray_gets_enough_cpus_unless_a_cluster_is_running(verl_config, monkeypatch):

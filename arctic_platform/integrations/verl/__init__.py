@@ -1,0 +1,1 @@
+"""Old names; see `arctic_plugins.legacy.aliases`."""

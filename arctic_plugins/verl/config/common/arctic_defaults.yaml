@@ -1,0 +1,40 @@
+# verl's own keys, as the Arctic backend needs them.
+trainer:
+  n_gpus_per_node: 1
+  # verl reads this first, so that a setting that we refuse is reported before Ray starts.
+  use_v1: "${arctic.checked:}"
+  # For arctic-platform's recipes, which set both.
+  remote_backend: arctic
+  use_legacy_worker_impl: disable
+  v1:
+    trainer_mode: "${arctic.trainer_mode:}"
+
+actor_rollout_ref:
+  actor:
+    use_dynamic_bsz: true
+  rollout:
+    name: arctic
+    tensor_model_parallel_size: 1
+    agent:
+      num_workers: "${arctic.helpers:}"
+      agent_loop_manager_class: arctic_plugins.verl.rollouts.ArcticLoopManager
+
+# verl's default of eight of each helper hangs or crawls on a small machine.
+data:
+  dataloader_num_workers: 0
+reward:
+  num_workers: "${arctic.helpers:}"
+transfer_queue:
+  backend:
+    SimpleStorage:
+      num_data_storage_units: 1
+ray_kwargs:
+  ray_init:
+    num_cpus: "${arctic.ray_cpus:${transfer_queue.backend.SimpleStorage.num_data_storage_units}}"
+    include_dashboard: false
+    runtime_env:
+      env_vars:
+        # TransferQueue otherwise takes eight threads from the engine for each small copy.
+        TQ_NUM_THREADS: "1"
+        # The engine asks for huge pages too, but verl has made tensors by then.
+        THP_MEM_ALLOC_ENABLE: "1"

@@ -1,0 +1,6 @@
+# verl's PPO config with the Arctic backend selected.
+defaults:
+  - ppo_trainer
+  - arctic_defaults
+  - _self_
+  - override /remote_backend@remote_backend: arctic

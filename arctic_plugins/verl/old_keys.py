@@ -1,0 +1,27 @@
+"""The keys that arctic-platform had in the `remote_backend` block."""
+
+from typing import Any
+
+from arctic_plugins.legacy.deepspeed import training_settings
+from arctic_plugins.recipe_keys import flatten
+
+OLD_KEYS = ("sampling_tp_size", "weight_sync", "comms", "rollout", "train")
+# Its HTTP client started a server of its own, of which the in-process engine takes the place.
+PROTOCOLS = {"http": "inprocess"}
+
+
+def translate(block: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """The block in today's keys, and the old keys that have no effect."""
+    new = {key: value for key, value in block.items() if key not in (*OLD_KEYS, "custom_backend_module")}
+    old = {
+        key: value for key, value in flatten({key: block.get(key) for key in OLD_KEYS}) if value is not None
+    }
+    training_settings({"ds_config": block.get("train", {}).get("deepspeed")})  # for its refusals
+    if (protocol := old.pop("comms.protocol", None)) and not new.get("url"):
+        new["comm_protocol"] = new.get("comm_protocol") or PROTOCOLS.get(protocol, protocol)
+    if (seed := old.pop("train.determinism.seed", None)) is not None:
+        new.setdefault("seed", seed)
+    new["cortex"] = dict(new.get("cortex") or {})
+    if new["cortex"].pop("max_seq_len", None):  # verl's own lengths say what the run needs
+        old["cortex.max_seq_len"] = True
+    return new, [f"remote_backend.{key}" for key in old]
