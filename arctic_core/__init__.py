@@ -23,7 +23,7 @@ from arctic_core.factory import create_arctic_rl_client
 from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
-from arctic_core.plugins import Backend, Command, Framework, hookimpl, register_plugin
+from arctic_core.plugins import Backend, Command, Framework, Sampler, hookimpl, register_plugin
 from arctic_core.results import (
     CheckpointResult,
     ForwardResult,
@@ -33,6 +33,7 @@ from arctic_core.results import (
     SyncResult,
     WeightNorms,
 )
+from arctic_core.samplers import SamplerEngine, WeightPiece
 from arctic_core.samples import Sample
 from arctic_core.sampling import SamplingParams
 from arctic_core.summary import RunSummary
@@ -75,6 +76,8 @@ __all__ = [
     "Role",
     "RunSummary",
     "Sample",
+    "Sampler",
+    "SamplerEngine",
     "SamplingParams",
     "ServerState",
     "StateError",
@@ -83,6 +86,7 @@ __all__ = [
     "Transport",
     "UnsupportedError",
     "WeightNorms",
+    "WeightPiece",
     "WireError",
     "create_arctic_rl_client",
     "existing_ray_address",

@@ -1,6 +1,6 @@
 """Samples as they travel: a few flat arrays, with values for the unmasked tokens only."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Self
@@ -81,14 +81,45 @@ class Batch:
 
     def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
         """The rows that have targets, like ones together, with the numbers of each part's targets."""
+        order = self._order()
+        runs = runs_within(self.lengths[order].tolist(), max_cells, max_rows, padded=padded)
+        return self._select(order[run] for run in runs)
+
+    def divide(self, count: int) -> list[tuple[Self, Ints]]:
+        """The same in `count` parts of about as many unique tokens. A prompt's rows stay together."""
+        order, rows, masks = self._order(), self.rows(self.token_ids), self.rows(self.loss_mask)
+        groups: list[list[int]] = []
+        sizes: list[int] = []
+        earlier_prompt = 0
+        for index, shared in zip(order, shared_with_previous([rows[index] for index in order]), strict=False):
+            # Where every token is a target, only what the rows share shows that they have a prompt.
+            first_target = int(masks[index].argmax())
+            prompt = first_target if first_target > 1 else max(2, len(rows[index]) // 4)
+            if not groups or shared < min(prompt, earlier_prompt):
+                groups.append([])
+                sizes.append(shared)
+            groups[-1].append(index)
+            sizes[-1] += len(rows[index]) - shared
+            earlier_prompt = prompt
+        shares: list[list[int]] = [[] for _ in range(count)]
+        loads = [0] * count
+        for size, group in sorted(zip(sizes, groups, strict=True), reverse=True):
+            lightest = loads.index(min(loads))
+            shares[lightest] += group
+            loads[lightest] += size
+        return list(self._select(shares))
+
+    def _order(self) -> list[int]:
+        has_targets = np.diff(self.target_offsets) > 0
+        return [index for index in prefix_order(self.rows(self.token_ids)) if has_targets[index]]
+
+    def _select(self, choices: Iterable[list[int]]) -> Iterator[tuple[Self, Ints]]:
         rows, masks, bounds = self.rows(self.token_ids), self.rows(self.loss_mask), self.target_offsets
-        order = [index for index in prefix_order(rows) if masks[index].any()]
-        for run in runs_within([len(rows[index]) for index in order], max_cells, max_rows, padded=padded):
-            chosen = order[run]
-            targets = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in chosen])
+        for chosen in choices:
+            targets = join([np.arange(bounds[index], bounds[index + 1]) for index in chosen], np.int64)
             part = type(self)(
-                np.concatenate([rows[index] for index in chosen]),
-                np.concatenate([masks[index] for index in chosen]),
+                join([rows[index] for index in chosen], np.int64),
+                join([masks[index] for index in chosen], np.bool_),
                 np.cumsum([0, *(len(rows[index]) for index in chosen)], dtype=np.int64),
                 {name: values[targets] for name, values in self.fields.items()},
             )

@@ -1,8 +1,12 @@
-"""The built-in backends, losses and commands, registered as a third party's would be."""
+"""The built-in backends, losses, sampler and commands, registered as a third party's would be."""
+
+from typing import Any
 
 from arctic_core.cli import run, serve
+from arctic_core.config import ArcticRLClientConfig
 from arctic_core.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss, PPOLoss
-from arctic_core.plugins import Backend, Command, hookimpl
+from arctic_core.plugins import Backend, Command, Sampler, hookimpl
+from arctic_core.samplers import SamplerEngine
 from arctic_core.transports.http.transport import HttpTransport
 from arctic_core.transports.inprocess import InProcessTransport
 from arctic_core.transports.ray import RayTransport
@@ -19,6 +23,17 @@ def arctic_rl_backends() -> list[Backend]:
 @hookimpl
 def arctic_rl_losses() -> list[type[Loss]]:
     return [CrossEntropyLoss, LinearEntropyLoss, LinearLoss, PPOLoss]
+
+
+def _own_sampler(config: ArcticRLClientConfig, device: Any) -> SamplerEngine:
+    from arctic_core.engine import sampler
+
+    return sampler.Sampler(config, device)
+
+
+@hookimpl
+def arctic_rl_samplers() -> list[Sampler]:
+    return [Sampler("arctic", _own_sampler)]
 
 
 @hookimpl

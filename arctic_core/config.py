@@ -139,6 +139,8 @@ class ArcticRLClientConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_threads: PositiveInt | None = None
 
+    sampler: str = "arctic"
+
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     trust_remote_code: bool = False
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
@@ -164,6 +166,8 @@ class ArcticRLClientConfig(Settings):
         if values.get("backend") == "local":
             warnings.warn('backend="local" is deprecated; use backend="onprem".', FutureWarning, stacklevel=2)
             values["backend"] = "onprem"
+        if any(str(values.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
+            values.setdefault("comm_protocol", "ray")
         super().__init__(**values)
 
     @model_validator(mode="after")

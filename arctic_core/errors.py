@@ -44,6 +44,17 @@ class OutcomeUnknownError(BackendError):
     """The reply to a step was lost, and nothing shows whether the step was taken."""
 
 
+class OtherWorkerError(BackendError):
+    """A worker stopped because another of its role failed. The caller gets that other's error."""
+
+
+class WorkerDiedError(BackendError):
+    """`args[1]` is the role, whose other workers are then of no use."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class UnsupportedError(ArcticError, NotImplementedError):
     """This backend cannot do that exactly."""
 

@@ -29,8 +29,9 @@ def linearize(
     batch = Batch.of(samples)
     try:
         result, slopes = _differentiate(function, samples, columns)
-        if not np.isfinite(slopes[:, batch.loss_mask]).all():
-            raise FloatingPointError("its gradient is not finite.")
+        if (broken := np.flatnonzero(batch.loss_mask & ~np.isfinite(slopes).all(0))).size:
+            row = np.searchsorted(batch.offsets, broken[0], side="right") - 1
+            raise FloatingPointError(f"its gradient in samples[{row}] is {slopes[:, broken[0]].sum()}.")
     except Exception as error:
         raise LossError(
             f"The loss function {getattr(function, '__name__', function)!r} failed: "

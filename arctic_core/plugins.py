@@ -14,6 +14,7 @@ import pluggy
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.errors import ConfigError, InputError, PluginError, suggest
 from arctic_core.losses import Loss
+from arctic_core.samplers import SamplerEngine
 from arctic_core.transports.base import Op, Transport
 
 GROUP = "arctic_rl"
@@ -56,6 +57,15 @@ class Framework:
 
 
 @dataclass(frozen=True)
+class Sampler:
+    """A value of `config.sampler`."""
+
+    name: str
+    create: Callable[[ArcticRLClientConfig, Any], SamplerEngine]
+    """Called in the worker, with the config and a `torch.device`."""
+
+
+@dataclass(frozen=True)
 class Command:
     """A command of `arctic-rl`."""
 
@@ -74,6 +84,11 @@ class Hooks:
     @hookspec
     def arctic_rl_losses(self) -> Iterable[type[Loss]]:
         """The losses that `fwd_bwd(loss=name)` should know."""
+        return ()
+
+    @hookspec
+    def arctic_rl_samplers(self) -> Iterable[Sampler]:
+        """The samplers that the on-prem backend can run."""
         return ()
 
     @hookspec
@@ -138,6 +153,11 @@ def find_transport(config: ArcticRLClientConfig) -> type[Transport]:
     if isinstance(backend.transport, Mapping):
         return _pick("comm_protocol", config.comm_protocol, backend.transport, ConfigError)
     return backend.transport
+
+
+def find_sampler(name: str) -> Sampler:
+    sampler: Sampler = _pick("sampler", name, _by_name(_manager().hook.arctic_rl_samplers), ConfigError)
+    return sampler
 
 
 def losses() -> dict[str, type[Loss]]:

@@ -1,8 +1,11 @@
 """What the ops return."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from arctic_core.losses import is_loss_metric
 from arctic_core.samples import Floats
 
 
@@ -61,3 +64,14 @@ class WeightNorms:
     @property
     def in_sync(self) -> bool:
         return not self.mismatched
+
+
+def combine_losses(results: Sequence[LossResult]) -> LossResult:
+    """One result for a batch that went in several parts."""
+    total = sum(result.metrics["num_targets"] for result in results) or 1
+    sums: defaultdict[str, float] = defaultdict(float)
+    for result in results:
+        for name, value in result.metrics.items():
+            adds_up = is_loss_metric(name) or name.startswith("num_")
+            sums[name] += value if adds_up else value * (result.metrics["num_targets"] / total)
+    return LossResult(sum(result.loss for result in results), dict(sums))

@@ -99,6 +99,8 @@ def sequence_requests(
         raise InputError(f"stop_token_ids {outside} must be from 0 to {capabilities.vocab_size - 1}.")
 
     requests = []
+    # Rows with equal parameters are sent and drawn together, so these must not tell them apart.
+    common = params.model_copy(update={"n": 1, "max_tokens": None, "seed": None})
     copies: Counter[str] = Counter()
     for index, given in enumerate(prompts):
         name = f"prompts[{index}]"
@@ -110,7 +112,7 @@ def sequence_requests(
             # Copies of a prompt get different seeds; otherwise a seeded group would be one sample.
             seed = None if params.seed is None else derive_seed(params.seed, key, copies[key])
             copies[key] += 1
-            requests.append(SequenceRequest(prompt, params, max_tokens, seed))
+            requests.append(SequenceRequest(prompt, common, max_tokens, seed))
     return requests
 
 

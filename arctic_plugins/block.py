@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from arctic_core import ArcticRLClientConfig, ConfigError, existing_ray_address
+from arctic_core import ArcticRLClientConfig, ConfigError, Role, existing_ray_address
 
 FRAMEWORKS_OWN = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
 ADAPTERS_OWN = ("merge_lora",)
@@ -39,6 +39,8 @@ def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> Arcti
 def _protocol(block: Mapping[str, Any]) -> str:
     if block.get("url"):
         return "http"
+    if any(str(block.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
+        return "ray"
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         # On one machine without GPUs, the framework's own process saves starting one per role.

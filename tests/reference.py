@@ -1,6 +1,7 @@
 """The naive reference: one row at a time through stock transformers with eager attention."""
 
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -59,8 +60,12 @@ def saved_state(client):
         if isinstance(client._transport, HttpTransport):
             store, folder = client._transport._dialect.checkpoints, folder / "download"
             spawn(store.download(store.find(scratch)[1], folder)).result()
-        files = sorted(folder.glob("*.safetensors"))
-        state = {name: tensor.clone() for file in files for name, tensor in load_file(file).items()}
+        # The shards of a tensor are its rows, in the order of their files.
+        pieces = defaultdict(list)
+        for file in sorted(folder.rglob("*.safetensors")):
+            for name, tensor in load_file(file).items():
+                pieces[name].append(tensor)
+        state = {name: torch.cat(own) if own[0].ndim else own[0].clone() for name, own in pieces.items()}
         client.delete_checkpoint(scratch).result()
         return state
 

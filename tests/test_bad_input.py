@@ -25,7 +25,7 @@ from tests.tiny_models import VOCAB_SIZE
         ({"comm_protocol": "grpc"}, "Unknown comm_protocol 'grpc'. Choose from: http, inprocess, ray"),
         ({"dtype": "fp8"}, "dtype='fp8'.*'bfloat16'"),
         ({"training_gpus": -1}, "training_gpus=-1"),
-        ({"training_gpus": 2}, "training_gpus=2.*Set it to 1"),
+        ({"training_gpus": 2, "comm_protocol": "inprocess"}, "training_gpus=2.*Use .ray."),
         ({"training_gpus": 0, "sampling_gpus": 0}, "all 0. Set at least one"),
         ({"max_seq_len": 5000}, "max_seq_len=5000 is over the 1024 positions.*Lower it"),
         ({"backend_options": {"region": "x"}}, "takes no backend_options"),

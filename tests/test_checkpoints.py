@@ -8,6 +8,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from arctic_core import CheckpointError, create_arctic_rl_client
 from arctic_core.engine import checkpoints
+from arctic_core.engine.shards import Shards
 from tests import reference
 from tests.processes import in_new_process
 
@@ -85,7 +86,7 @@ def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
 
     with monkeypatch.context() as patch:
         patch.setattr(checkpoints, "save_file", fail_on_the_second_file)
-        store, parts = checkpoints.CheckpointStore(client.config), {"model": {}, "optimizer": {}}
+        store, parts = checkpoints.CheckpointStore(client.config, Shards()), {"model": {}, "optimizer": {}}
         with pytest.raises(SystemExit if fault is SystemExit else CheckpointError):
             store.save(saved.path if over_the_old_one else None, parts, 2, None)
     assert client.load_checkpoint().result() == saved
@@ -141,7 +142,7 @@ def truncate(folder):
         (truncate, "Cannot read .*optimizer"),
         (lambda folder: next(folder.glob("model-*")).unlink(), "Cannot read .*model"),
         (lambda folder: (folder / "arctic_checkpoint.json").write_text("{"), "Cannot read .*json"),
-        (lambda folder: rewrite_manifest(folder, format_version=2), "format version is 2"),
+        (lambda folder: rewrite_manifest(folder, format_version=3), "format version is 3"),
         (lambda folder: rewrite_manifest(folder, save_id="../../other"), "save_id"),
         (shutil.rmtree, "no checkpoint in"),
     ],

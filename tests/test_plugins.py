@@ -2,15 +2,19 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
+from safetensors.torch import load_file
 
 from arctic_core import (
     Backend,
     Capabilities,
     ConfigError,
+    Generation,
     JobHandles,
     Loss,
     Op,
     PluginError,
+    Sampler,
+    SamplerEngine,
     ServerState,
     Transport,
     create_arctic_rl_client,
@@ -18,6 +22,7 @@ from arctic_core import (
     register_plugin,
 )
 from tests import reference
+from tests.tiny_models import VOCAB_SIZE
 
 
 class EchoTransport(Transport):
@@ -91,3 +96,55 @@ def test_a_plugins_loss_runs_on_the_backend(register, client):
     total = sum((row**2).sum() for row in client.fwd_no_grad(samples).result().logprobs)
     result = client.fwd_bwd(samples, "squared").result()
     assert result.loss == pytest.approx(total / result.metrics["num_targets"], rel=1e-5)
+
+
+class Parrot(SamplerEngine):
+    """Its replies show one of the weights that it was sent."""
+
+    busy = False
+
+    def __init__(self, config, device):
+        super().__init__(config.seed)
+        self.weights = load_file(f"{config.model_name}/model.safetensors")
+
+    def capabilities(self):
+        return Capabilities(vocab_size=VOCAB_SIZE, max_seq_len=64, has_tokenizer=False, shares_prompts=False)
+
+    def start(self, sequences, future):
+        scores = [float(self.weights["lm_head.weight"][row.prompt[-1], 0]) for row in sequences]
+        future.set_result([Generation([0], [score], None, "stop", self.weight_version) for score in scores])
+
+    def tick(self):
+        raise AssertionError("it is never busy")
+
+    def weight_layout(self):
+        return {name: (tuple(tensor.shape), "float32") for name, tensor in self.weights.items()}
+
+    def load_weights(self, pieces):
+        for name, first_row, rows in pieces:
+            self.weights[name][first_row : first_row + len(rows)] = rows
+
+    def fingerprint(self):
+        return 0.0, {}
+
+
+def test_a_plugin_brings_its_own_sampler(make_client):
+    class Plugin:
+        @hookimpl
+        def arctic_rl_samplers(self):
+            return [Sampler("parrot", Parrot)]
+
+    remove = register_plugin(Plugin())
+    try:
+        client = make_client(sampler="parrot")
+    finally:
+        remove()
+    reference.train(client, 1)
+    client.sync_weights()
+    (reply,) = client.generate([[5]]).result()
+    assert (reply.weight_version, reply.logprobs) == (
+        1,
+        [reference.saved_state(client)["lm_head.weight"][5, 0]],
+    )
+    with pytest.raises(ConfigError, match="Unknown sampler 'parrot'"):
+        make_client(sampler="parrot")

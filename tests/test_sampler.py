@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from arctic_core import BackendError, ConfigError, InputError, Sample, SamplingParams
+from arctic_core.engine.model import CausalLM
 from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.trainer import Trainer
 from arctic_core.sampling import sequence_requests
@@ -147,6 +148,7 @@ def test_late_arrivals_join_within_the_cache_budget_and_change_no_sample(
         if sampler.busy:
             sampler.tick()
             held = sum(storage.nbytes for storage in sampler._decoder.storage)
+            held += sampler._cache._num_tokens * sampler.model.cache_bytes_per_token
             assert held <= 900 * sampler.model.cache_bytes_per_token
             assert not any(row.finished for row in sampler._decoder.running)
     assert joined_a_running_batch > 10
@@ -280,14 +282,18 @@ def test_fault_30_a_withheld_tensor_is_named(dtype, tiny_model, make_client, mon
     reference.train(client, 1)
 
     def without(self):
-        return {name: tensor for name, tensor in real(self)[0].items() if name != tied}, 1
+        return real(self) | {
+            "shapes": {name: shape for name, shape in real(self)["shapes"].items() if name != tied}
+        }
 
     monkeypatch.setattr(Trainer, "weights", without)
     with pytest.raises(BackendError, match=f"missing: {tied}"):
         client.sync_weights().result()
     assert client.generate([PROMPT], LONG).result()[0].weight_version == 0
 
-    monkeypatch.setattr(Trainer, "weights", lambda self: (real(self)[0] | {tied: stale}, 1))
+    monkeypatch.setattr(
+        Trainer, "weights", lambda self: real(self) | {"pieces": [*real(self)["pieces"], (tied, 0, stale)]}
+    )
     client.sync_weights()
     assert client.weight_norm().result().mismatched == [tied]
 
@@ -296,3 +302,71 @@ def test_fault_30_a_withheld_tensor_is_named(dtype, tiny_model, make_client, mon
     norms = client.weight_norm().result()
     assert norms.in_sync
     assert norms.sampling_norm == pytest.approx(norms.training_norm, rel=1e-3)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2", "deepseek_v3"])
+@pytest.mark.parametrize("max_cache_tokens", [None, 600])
+def test_later_turns_reuse_earlier_ones_until_the_weights_change(
+    architecture, max_cache_tokens, make_client, tiny_model, monkeypatch
+):
+    folder, rng, computed = tiny_model(architecture), np.random.default_rng(0), []
+    client = make_client(folder, max_seq_len=128, max_cache_tokens=max_cache_tokens)
+    model, prefill = reference.load(folder), CausalLM.packed_hidden_states
+    monkeypatch.setattr(
+        CausalLM,
+        "packed_hidden_states",
+        lambda own, ids, *rest: computed.append(len(ids)) or prefill(own, ids, *rest),
+    )
+    system = reference.tokens(rng, 9)
+    rows = [system + reference.tokens(rng, length) for length in (0, 2, 20)] * 2
+    for turn in range(4):
+        computed.clear()
+        replies = client.generate(rows, {"max_tokens": 6}).result()
+        for row, reply in zip(rows, replies, strict=True):
+            np.testing.assert_allclose(reply.logprobs, reference.reply_logprobs(model, row, reply), atol=1e-4)
+        assert not turn or max_cache_tokens or sum(computed) <= 4 * len(rows)
+        rows = [
+            row + reply.token_ids + reference.tokens(rng, 3) for row, reply in zip(rows, replies, strict=True)
+        ]
+
+    reference.train(client, 1)
+    client.sync_weights()
+    (reply,) = client.generate(rows[:1], {"max_tokens": 4}).result()
+    scored = client.fwd_no_grad([Sample(rows[0] + reply.token_ids)]).result().logprobs[0]
+    np.testing.assert_allclose(reply.logprobs, scored[len(rows[0]) :], atol=1e-4)
+
+
+def test_drawing_in_bursts_as_on_a_gpu_changes_no_sample_and_reads_once_a_burst(make_client, monkeypatch):
+    def sample(client):
+        params = [{"min_tokens": 11}, {"top_k": 9, "stop": "z"}, {"temperature": 0.5, "ignore_eos": True}]
+        calls = [
+            client.generate([PROMPT, [9]], {"n": 3, "max_tokens": 33, "seed": 1} | each) for each in params
+        ]
+        return [(reply.token_ids, reply.finish_reason) for call in calls for reply in call.result()]
+
+    client, reads = make_client(training_gpus=0), []
+    expected = sample(client)
+    monkeypatch.setattr("arctic_core.engine.sampler.BURST_TOKENS", {"cpu": 8})
+    for name in ("tolist", "item", "__bool__", "__int__", "numpy", "cpu"):
+        read = getattr(torch.Tensor, name)
+        monkeypatch.setattr(torch.Tensor, name, lambda *all, read=read: reads.append(read) or read(*all))
+    assert sample(client) == expected
+    assert len(reads) <= 2 * (1 + 32 // 8)
+
+
+def test_a_sync_that_breaks_off_stops_sampling_until_the_next(client, monkeypatch):
+    def breaking(self):
+        def pieces():
+            yield real(self)["pieces"][0]
+            raise ConnectionError("on purpose")
+
+        return real(self) | {"pieces": pieces()}
+
+    real = Trainer.weights
+    monkeypatch.setattr(Trainer, "weights", breaking)
+    client.sync_weights()
+    with pytest.raises(BackendError, match="left mixed weights"):
+        client.generate([PROMPT]).result()
+    monkeypatch.undo()
+    client.sync_weights()
+    assert client.generate([PROMPT], {"max_tokens": 2}).result()

@@ -165,3 +165,19 @@ def test_sleeping_and_emptying_caches_keep_the_accumulated_gradient(make_client)
     assert client.wake_training().result() is None
     reference.train(untouched, 2)
     reference.assert_same_state(reference.saved_state(client), reference.saved_state(untouched))
+
+
+def test_sleep_takes_the_memory_away_and_wake_changes_nothing(client, make_client):
+    awake = make_client()
+    for each in (client, awake):
+        reference.train(each, 1)
+        each.fwd_bwd(reference.grouped_samples(3))
+    client.sleep_training()
+    client.sleep_inference().result()
+    for job in client._transport._running.values():
+        assert sum(tensor.untyped_storage().nbytes() for tensor in job.engine._held_tensors()) == 0
+    for each in (client, awake):
+        each.step()
+        each.sync_weights()
+    assert client.weight_norm().result().in_sync
+    reference.assert_same_state(*map(reference.saved_state, (client, awake)))

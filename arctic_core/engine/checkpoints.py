@@ -7,6 +7,7 @@ folder always holds one whole checkpoint or none, even when a save over an older
 import json
 import os
 import re
+import shutil
 import time
 import uuid
 from collections.abc import Iterator, Mapping
@@ -21,12 +22,14 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from arctic_core.config import ArcticRLClientConfig
+from arctic_core.engine.shards import Shards
 from arctic_core.errors import ArcticError, CheckpointError
 from arctic_core.settings import Settings
 
-FORMAT_VERSION = 1
+# One worker writes a file for each part, and several a folder of torch's distributed format.
+WHOLE_FORMAT, SHARDED_FORMAT = 1, 2
 MANIFEST = "arctic_checkpoint.json"
-OWN_FILE = re.compile(r"(model|optimizer|manifest)-[0-9a-f]{32}\.(safetensors|tmp)")
+OWN_FILE = re.compile(r"(model|optimizer|manifest)-[0-9a-f]{32}\.(safetensors|shards|tmp)")
 
 
 class Manifest(Settings):
@@ -40,9 +43,11 @@ class Manifest(Settings):
     global_step: NonNegativeInt
     sampler_state: dict[str, Any] | None
     lora_alpha: int | None = None
+    num_files: dict[str, int] | None = None
+    """In each part's folder. torch would read a folder that lacks some as a smaller tensor."""
 
     def file_name(self, part: str) -> str:
-        return f"{part}-{self.save_id}.safetensors"
+        return f"{part}-{self.save_id}.{'shards' if self.format_version == SHARDED_FORMAT else 'safetensors'}"
 
 
 @contextmanager
@@ -63,18 +68,43 @@ class SavedCheckpoint:
         with _reporting(f"read {folder / MANIFEST}", "Use another checkpoint."):
             values = json.loads((folder / MANIFEST).read_bytes())
             version = values.get("format_version") if isinstance(values, dict) else None
-            if version != FORMAT_VERSION:
+            if version not in (WHOLE_FORMAT, SHARDED_FORMAT):
                 raise ValueError(
                     f"its format version is {version!r}, and this release of arctic-plugins reads up to "
-                    f"{FORMAT_VERSION}; upgrade to read it"
+                    f"{SHARDED_FORMAT}; upgrade to read it"
                 )
             return cls(folder, Manifest.parse(values))
 
-    def tensors(self, part: str) -> dict[str, Tensor]:
-        """Mapped from the file, so reading them takes no memory of its own."""
-        file = self.folder / self.manifest.file_name(part)
-        with _reporting(f"read {file}", "Use another checkpoint, or copy this one again."):
-            return load_file(file)
+    @contextmanager
+    def _reading(self, part: str) -> Iterator[Path]:
+        path = self.folder / self.manifest.file_name(part)
+        with _reporting(f"read {path}", "Use another checkpoint, or copy this one again."):
+            yield path
+
+    def shapes(self, part: str) -> dict[str, tuple[int, ...]]:
+        with self._reading(part) as path:
+            if self.manifest.format_version == WHOLE_FORMAT:
+                return {name: tuple(tensor.shape) for name, tensor in load_file(path).items()}
+            from arctic_core.engine import sharded_files
+
+            if (found := _count_files(path)) != (expected := (self.manifest.num_files or {}).get(part)):
+                raise ValueError(f"it has {found} of its {expected} files")
+            return sharded_files.shapes(path) if found else {}
+
+    def read_into(self, part: str, tensors: Mapping[str, Tensor], shards: Shards) -> None:
+        with self._reading(part) as path:
+            if self.manifest.format_version == SHARDED_FORMAT:
+                from arctic_core.engine import sharded_files
+
+                return sharded_files.read_into(path, tensors)
+            mapped = load_file(path)  # which takes no memory of its own
+            for name, tensor in tensors.items():
+                shards.local(tensor).copy_(shards.own_rows(mapped[name], like=tensor))
+        return None
+
+
+def _count_files(folder: Path) -> int:
+    return len(list(folder.glob("shard-*.safetensors")))
 
 
 def _flush(path: Path) -> None:
@@ -85,26 +115,54 @@ def _flush(path: Path) -> None:
         os.close(descriptor)
 
 
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
 def _remove_own_files(folder: Path, unless: str | None = None) -> None:
     for file in folder.iterdir():
         if OWN_FILE.fullmatch(file.name) and not (unless and unless in file.name):
-            file.unlink()
+            _remove(file)
 
 
-def _write(folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]]) -> None:
+def _write_shards(folder: Path, tensors: Mapping[str, Tensor], shards: Shards) -> int:
+    from arctic_core.engine import sharded_files
+
+    shards.share()
+    if tensors:
+        sharded_files.write(folder, tensors)
+    counts = shards.share(_count_files(folder))
+    if tensors and set(counts) != {shards.count}:
+        raise OSError("the workers do not all see the same folder")
+    return int(counts[0])
+
+
+def _write(
+    folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Tensor]], shards: Shards
+) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     draft = folder / f"manifest-{manifest.save_id}.tmp"
     files = {part: folder / manifest.file_name(part) for part in parts}
     try:
-        for part, tensors in parts.items():
-            save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, files[part])
-            _flush(files[part])
+        if shards.count > 1:
+            counts = {part: _write_shards(files[part], tensors, shards) for part, tensors in parts.items()}
+            manifest = manifest.replace(num_files=counts)
+        else:
+            for part, tensors in parts.items():
+                save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, files[part])
+                _flush(files[part])
+        if shards.rank:
+            return
         draft.write_text(manifest.model_dump_json(indent=2, exclude_defaults=True), encoding="utf-8")
         _flush(draft)
         draft.replace(folder / MANIFEST)
     except Exception:
         for file in (draft, *files.values()):
-            file.unlink(missing_ok=True)
+            with suppress(OSError):  # the other workers are removing them too
+                _remove(file)
         raise
     _flush(folder)
     _remove_own_files(folder, unless=manifest.save_id)
@@ -113,8 +171,9 @@ def _write(folder: Path, manifest: Manifest, parts: Mapping[str, Mapping[str, Te
 class CheckpointStore:
     """Saves and finds one run's checkpoints. Folder names hold the run's id, so runs can share a root."""
 
-    def __init__(self, config: ArcticRLClientConfig) -> None:
+    def __init__(self, config: ArcticRLClientConfig, shards: Shards) -> None:
         self._config = config
+        self._shards = shards
         self._root = Path(config.checkpoint_path or "checkpoints")
         self._run_id = uuid.uuid4().hex[:8]
 
@@ -125,12 +184,13 @@ class CheckpointStore:
         global_step: int,
         sampler_state: dict[str, Any] | None,
     ) -> str:
+        self._run_id, save_id = self._shards.from_first((self._run_id, uuid.uuid4().hex))
         folder = Path(path) if path else self._root / f"step_{global_step}-{self._run_id}"
         manifest = Manifest(
-            format_version=FORMAT_VERSION,
+            format_version=SHARDED_FORMAT if self._shards.count > 1 else WHOLE_FORMAT,
             model_name=self._config.model_name,
             run_id=self._run_id,
-            save_id=uuid.uuid4().hex,
+            save_id=save_id,
             saved_at_ns=time.time_ns(),
             global_step=global_step,
             sampler_state=sampler_state,
@@ -139,8 +199,8 @@ class CheckpointStore:
         with _reporting(
             f"save to {folder}", "Earlier checkpoints are intact; free space or give another path."
         ):
-            _write(folder, manifest, parts)
-            if path is None and self._config.keep_checkpoints:
+            _write(folder, manifest, parts, self._shards)
+            if path is None and self._config.keep_checkpoints and self._shards.rank == 0:
                 self._prune(folder, self._config.keep_checkpoints)
         return str(folder)
 

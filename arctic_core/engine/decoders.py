@@ -14,6 +14,7 @@ from torch import Tensor
 from arctic_core.engine.kv_cache import Bank, CachedPrompt, DecodeAttention, PrefillAttention, capacity
 from arctic_core.engine.model import CausalLM
 from arctic_core.engine.packing import Forest
+from arctic_core.engine.prefix_cache import PrefixCache, Span
 from arctic_core.samples import Ints
 
 # Prompts up to this long share one bank; past it, a bank holds prompts of about one length.
@@ -71,8 +72,9 @@ def one_sequence_cache_tokens(model: CausalLM) -> int:
 class SharedDecoder(Decoder[Row]):
     """All running sequences in one forward pass, with each distinct prompt computed and stored once."""
 
-    def __init__(self, model: CausalLM) -> None:
+    def __init__(self, model: CausalLM, cache: PrefixCache | None = None) -> None:
         super().__init__(model)
+        self._cache = cache
         self._prompts: dict[str, CachedPrompt] = {}
         self._prompt_banks: defaultdict[int, Bank[CachedPrompt]] = defaultdict(Bank)
         self._replies: Bank[Row] = Bank()
@@ -85,6 +87,13 @@ class SharedDecoder(Decoder[Row]):
     def storage(self) -> list[Tensor]:
         banks: list[Bank[Any]] = [self._replies, *self._prompt_banks.values()]
         return [storage for bank in banks for layer in bank.layers for storage in layer]
+
+    @property
+    def num_reserved_tokens(self) -> int:
+        for_replies = self._replies.num_slots * capacity(
+            max((row.max_tokens for row in self.running), default=0)
+        )
+        return for_replies + sum(bank.num_slots * bank.length for bank in self._prompt_banks.values())
 
     def num_that_fit(self, waiting: Iterable[Row], max_cache_tokens: int) -> int:
         slots = Counter({length: len(bank.owners) for length, bank in self._prompt_banks.items()})
@@ -110,6 +119,8 @@ class SharedDecoder(Decoder[Row]):
         for row in joining:
             if row.prompt_key not in self._prompts:
                 prompt = self._prompts[row.prompt_key] = CachedPrompt(row.prompt_key, row.prompt)
+                if self._cache is not None:  # the last token is run in any case, for its logits
+                    prompt.source, prompt.num_known = self._cache.longest_prefix(row.prompt[:-1])
                 bank = self._prompt_banks[_prompt_capacity(row.prompt)]
                 places[prompt] = bank, len(bank.owners)
                 bank.owners.append(prompt)
@@ -124,31 +135,54 @@ class SharedDecoder(Decoder[Row]):
     def _prefill(self, places: dict[CachedPrompt, tuple[Bank[CachedPrompt], int]]) -> None:
         prompts = list(places)
         rows = [prompt.token_ids for prompt in prompts]
-        for indices in self.model.micro_batches(rows, list(map(len, rows))):
+        for indices in self.model.micro_batches(
+            rows, list(map(len, rows)), [each.num_known for each in prompts]
+        ):
             forest = Forest.of([rows[index] for index in indices])
             plan = PrefillAttention(forest, [places[prompts[index]] for index in indices], self.model.device)
-            hidden = self.model.packed_hidden_states(forest.token_ids, forest.positions, plan)
-            logits = self.model.logits(hidden[[int(path[-1]) for path in forest.paths]])
+            hidden = self.model.packed_hidden_states(
+                forest.token_ids[plan.computed], forest.positions[plan.computed], plan
+            )
+            last = np.searchsorted(plan.computed, [path[-1] for path in forest.paths])
+            logits = self.model.logits(hidden[self.model.on_device(last)])
             for index, row in zip(indices, logits, strict=True):
                 prompts[index].next_logits = row.clone()
 
-    def _reply_capacity(self) -> int:
-        return capacity(max(1, *(len(row.token_ids) for row in self.running)))
+    def _reply_capacity(self, ahead: int = 0) -> int:
+        return capacity(max(1, *(len(row.token_ids) for row in self.running)) + ahead)
 
     def advance(self) -> Tensor:
-        self._replies.resize(self._replies.num_slots, max(self._replies.length, self._reply_capacity()))
+        return self.advance_from(self.model.on_device([row.token_ids[-1] for row in self.running]), 0)
+
+    def advance_from(self, latest: Tensor, ahead: int) -> Tensor:
+        """The same with tokens that the host has not seen: `ahead` more than the rows list."""
+        self._replies.resize(self._replies.num_slots, max(self._replies.length, self._reply_capacity(ahead)))
         plan = DecodeAttention(
             list(self._prompt_banks.values()),
             self._replies,
             [self._prompts[row.prompt_key] for row in self.running],
-            np.array([len(row.token_ids) - 1 for row in self.running]),
+            np.array([len(row.token_ids) + ahead - 1 for row in self.running]),
             self.model.device,
         )
-        latest = np.array([row.token_ids[-1] for row in self.running])
         logits: Tensor = self.model.run_packed(latest, plan.positions, plan).logits[0]
         return logits.float()
 
+    def _remember(self, cache: PrefixCache, slot: int, row: Row) -> None:
+        prompt, length = self._prompts[row.prompt_key], len(row.prompt)
+        if prompt.span is None:
+            bank = self._prompt_banks[_prompt_capacity(row.prompt)]
+            layers = bank.copy_of(bank.owners.index(prompt), prompt.num_known, length)
+            prompt.span = Span(row.prompt, prompt.num_known, layers, prompt.source, is_reply=False)
+        span = prompt.span
+        if fed := row.token_ids[:-1]:
+            layers = self._replies.copy_of(slot, 0, len(fed))
+            span = Span(np.concatenate([row.prompt, fed]), length, layers, span, is_reply=True)
+        cache.add(span)
+
     def drop_finished(self, next_prompt_key: str | None) -> None:
+        for slot, row in enumerate(self.running):
+            if row.finished and self._cache is not None:
+                self._remember(self._cache, slot, row)
         self._replies.keep([not row.finished for row in self.running])
         needed = {next_prompt_key, *(row.prompt_key for row in self.running)}
         self._prompts = {key: prompt for key, prompt in self._prompts.items() if key in needed}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from arctic_core.errors import BackendError
+from arctic_core.engine.devices import to_device
 from arctic_core.samples import Ints
 from arctic_core.sampling import SamplingParams
 
@@ -27,8 +27,8 @@ class DrawInputs:
     banned: Sequence[int]
 
 
-def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> tuple[list[int], list[float]]:
-    """A token and its log-prob for each row of `logits`."""
+def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> tuple[Tensor, Tensor]:
+    """A token and its log-prob for each row, or NaN where none could be drawn. Nothing waits for a GPU."""
     greedy = params.temperature < GREEDY_TEMPERATURE
     temperature = 1.0 if greedy else params.temperature
     tempered = _log_softmax(logits, temperature)
@@ -41,13 +41,8 @@ def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> 
         weights = _truncate(adjusted.exp(), params)
         tokens, total = _race(weights, [row.generator for row in rows])
         processed = adjusted.gather(1, tokens) - total.log()
-    if not processed.isfinite().all():
-        raise BackendError(
-            "The model gave NaN or infinite logits, or every token is banned. If training has diverged, "
-            "load a checkpoint and lower the learning rate."
-        )
     logprobs = processed if params.logprobs_mode == "processed" else tempered.gather(1, tokens)
-    return tokens[:, 0].tolist(), logprobs[:, 0].tolist()
+    return tokens[:, 0], logprobs.where(processed.isfinite(), math.nan)[:, 0]
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
@@ -60,11 +55,11 @@ def _penalize(logits: Tensor, penalty: float, rows: Sequence[DrawInputs]) -> Ten
     logits = logits.clone()
     for scores, row in zip(logits, rows, strict=True):
         if row.seen is not None:
-            seen = torch.as_tensor(row.seen, device=logits.device)
+            seen = to_device(row.seen, logits.device)
             before = scores[seen]
             scores[seen] = torch.where(before > 0, before / penalty, before * penalty)
         if row.banned:
-            scores[list(row.banned)] = -math.inf
+            scores.index_fill_(0, to_device(list(row.banned), logits.device), -math.inf)
     return logits
 
 
@@ -78,7 +73,8 @@ def _truncate(weights: Tensor, params: SamplingParams) -> Tensor:
     if params.top_p < 1:
         total = weights.sum(-1, keepdim=True)
         # Tokens this light cannot add up to the dropped share, so only the heavier ones need sorting.
-        num_candidates = int((weights >= total * (1 - params.top_p) / vocab_size).sum(-1).max())
+        is_candidate = weights >= total * (1 - params.top_p) / vocab_size
+        num_candidates = int(is_candidate.sum(-1).max()) if weights.is_cpu else vocab_size
         heaviest = weights.topk(max(1, num_candidates)).values
         last_kept = (heaviest.cumsum(-1) < params.top_p * total).sum(-1, keepdim=True)
         weights = weights * (weights >= heaviest.gather(1, last_kept.clamp(max=heaviest.shape[1] - 1)))
@@ -96,8 +92,8 @@ def _race(weights: Tensor, generators: Sequence[np.random.Generator]) -> tuple[T
     side = math.isqrt(vocab_size - 1) + 1
     blocks = pad(weights, (0, side * side - vocab_size)).view(count, side, side)
     drawn = np.stack([generator.standard_exponential((2, side)) for generator in generators], axis=1)
-    block_noise, token_noise = torch.as_tensor(drawn, device=weights.device).clamp(min=1e-300)
+    block_noise, token_noise = to_device(drawn, weights.device).clamp(min=1e-300)
     block_weights = blocks.sum(-1)
     block = (block_weights / block_noise).argmax(-1)
     within = (blocks[torch.arange(count, device=weights.device), block] / token_noise).argmax(-1)
-    return (block * side + within)[:, None], block_weights.sum(-1, keepdim=True)
+    return (block * side + within).clamp(max=vocab_size - 1)[:, None], block_weights.sum(-1, keepdim=True)

@@ -4,9 +4,8 @@ In a depth-first listing, any run of tokens sees only itself and the ancestors o
 tile is such a run; it never looks at the rest of the batch.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from arctic_core.engine.attention import AttentionPlan, MaskRule, Scoring, additive_mask, attend_partially
+from arctic_core.engine.devices import to_device
 from arctic_core.engine.packing import Forest
 from arctic_core.samples import Ints
 
@@ -39,17 +39,18 @@ class _Tile:
         return np.concatenate([self.ancestors, np.arange(self.start, self.end)])
 
 
-def _tiles(forest: Forest, tile_tokens: int) -> Iterator[_Tile]:
+def _tiles(forest: Forest, starts: Sequence[int], tile_tokens: int) -> Iterator[_Tile]:
     tile = None
-    for path, (start, end) in zip(forest.paths, pairwise(forest.bounds), strict=True):
+    for path, start, end in zip(forest.paths, starts, forest.bounds[1:], strict=True):
         if start == end:
             continue
         ancestors = path[: len(path) - (end - start)]
         if tile is not None:
-            if tile.is_chain and len(ancestors) == len(tile.ancestors) + tile.num_queries:
+            adjoins = start == tile.end
+            if adjoins and tile.is_chain and len(ancestors) == len(tile.ancestors) + tile.num_queries:
                 tile.end = end
                 continue
-            if end - tile.start <= max(tile_tokens, len(ancestors) // ANCESTORS_PER_TILE_TOKEN):
+            if adjoins and end - tile.start <= max(tile_tokens, len(ancestors) // ANCESTORS_PER_TILE_TOKEN):
                 tile.end, tile.is_chain = end, False
                 continue
             yield tile
@@ -59,14 +60,15 @@ def _tiles(forest: Forest, tile_tokens: int) -> Iterator[_Tile]:
 
 
 class ForestAttention(AttentionPlan):
-    def __init__(self, forest: Forest, device: torch.device) -> None:
-        self._tiles = list(_tiles(forest, TILE_TOKENS[device.type]))
+    def __init__(self, forest: Forest, device: torch.device, starts: Sequence[int] = ()) -> None:
+        """`starts` has each row's first token with a query. Its earlier ones bring only keys and values."""
+        self._tiles = list(_tiles(forest, starts or forest.bounds[:-1], TILE_TOKENS[device.type]))
         keys = [tile.keys for tile in self._tiles]
         self._query_counts = [tile.num_queries for tile in self._tiles]
         self._key_counts = [len(indices) for indices in keys]
-        self._key_indices = torch.as_tensor(np.concatenate(keys), device=device)
-        self._positions = torch.as_tensor(forest.positions, device=device)
-        self._subtree_ends = torch.as_tensor(forest.subtree_ends, device=device)
+        self._key_indices = to_device(np.concatenate(keys), device)
+        self._positions = to_device(forest.positions, device)
+        self._subtree_ends = to_device(forest.subtree_ends, device)
         self._longest_row = max(map(len, forest.paths))
         self._masks: dict[object, list[Tensor | None]] = {}
 

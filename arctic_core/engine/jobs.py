@@ -2,19 +2,26 @@
 
 import os
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
 import torch
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.engine.devices import pick_device
-from arctic_core.engine.resident import Resident
-from arctic_core.engine.sampler import Sampler
+from arctic_core.engine.devices import explaining_lack_of_memory, pick_device
 from arctic_core.engine.scorer import Scorer
+from arctic_core.engine.shards import Shards
 from arctic_core.engine.trainer import Trainer
 from arctic_core.jobs import Role
+from arctic_core.plugins import Sampler
+from arctic_core.samplers import SamplerEngine
+
+# Methods that need no weights, and methods in which the role's other workers take no part.
+ASLEEP_TOO = {"capabilities", "delete_checkpoint", "empty_cache", "random_state", "sleep", "tokenize"}
+ALONE = {"bucket", "delete_checkpoint"}
 
 
 @cache
@@ -32,19 +39,24 @@ def compute_thread() -> ThreadPoolExecutor:
 
 
 class Job:
-    def __init__(self, engine: Resident) -> None:
+    def __init__(self, engine: Any, shards: Shards | None = None) -> None:
         self.engine = engine
+        self._shards = shards or Shards()
 
     def call(self, method: str, **arguments: Any) -> Future[Any]:
-        return compute_thread().submit(getattr(self.engine, method), **arguments)
+        return compute_thread().submit(self._run, method, arguments)
+
+    def _run(self, method: str, arguments: dict[str, Any]) -> Any:
+        with explaining_lack_of_memory(), nullcontext() if method in ALONE else self._shards.together():
+            if method not in ASLEEP_TOO:
+                self.engine.wake()
+            return getattr(self.engine, method)(**arguments)
 
 
 class SamplingJob(Job):
     """Gives up the thread after each token. Any call but `generate` waits until running sequences end."""
 
-    engine: Sampler
-
-    def __init__(self, engine: Sampler) -> None:
+    def __init__(self, engine: SamplerEngine) -> None:
         super().__init__(engine)
         self._backlog: deque[tuple[str, dict[str, Any], Future[Any]]] = deque()
         self._ticking = False
@@ -60,9 +72,9 @@ class SamplingJob(Job):
             method, arguments, future = self._backlog.popleft()
             try:
                 if method == "generate":
-                    self.engine.submit(future=future, **arguments)
+                    self._run("submit", arguments | {"future": future})
                 elif future.set_running_or_notify_cancel():
-                    future.set_result(getattr(self.engine, method)(**arguments))
+                    future.set_result(self._run(method, arguments))
             except Exception as error:
                 if not future.cancelled():
                     future.set_exception(error)
@@ -76,16 +88,24 @@ class SamplingJob(Job):
         self._serve()
 
 
-def start_job(role: Role, config: ArcticRLClientConfig, slot: int) -> Future[Job]:
+def start_job(
+    role: Role,
+    config: ArcticRLClientConfig,
+    slot: int,
+    sampler: Sampler,
+    join_workers: Callable[[torch.device], Shards] | None = None,
+) -> Future[Job]:
+    @explaining_lack_of_memory()
     def build() -> Job:
         if config.cpu_threads:
             torch.get_num_threads()  # PyTorch's lazy per-thread start would otherwise undo the next line
             torch.set_num_threads(config.cpu_threads)
         device = pick_device(config, slot)
         if role is Role.SAMPLING:
-            return SamplingJob(Sampler(config, device))
+            return SamplingJob(sampler.create(config, device))
+        shards = join_workers(device) if join_workers else None
         if role is Role.TRAINING:
-            return Job(Trainer(config, device))
-        return Job(Scorer(config.replace(lora=None), device))
+            return Job(Trainer(config, device, shards), shards)
+        return Job(Scorer(config.replace(lora=None), device, shards), shards)
 
     return compute_thread().submit(build)

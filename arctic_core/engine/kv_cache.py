@@ -6,6 +6,7 @@ Each sequence's own tokens are stored apart, and the two partial softmaxes are t
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,8 +14,10 @@ import torch
 from torch import Tensor
 
 from arctic_core.engine.attention import AttentionPlan, MaskRule, Scoring, additive_mask, attend_partially
+from arctic_core.engine.devices import to_device
 from arctic_core.engine.forest_attention import ForestAttention
 from arctic_core.engine.packing import Forest
+from arctic_core.engine.prefix_cache import Span
 from arctic_core.samples import Ints
 
 Owner = TypeVar("Owner")
@@ -50,6 +53,9 @@ class Bank(Generic[Owner]):
             self.layers.append([self._blank(key), self._blank(value)])
         return self.layers[index]
 
+    def copy_of(self, slot: int, start: int, end: int) -> list[list[Tensor]]:
+        return [[storage[slot, :, start:end].clone() for storage in layer] for layer in self.layers]
+
     def _blank(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.num_slots, like.shape[1], self.length, like.shape[3])
 
@@ -62,7 +68,7 @@ class Bank(Generic[Owner]):
             self.owners[hole] = self.owners[mover]
         del self.owners[count:]
         if holes and self.layers:
-            targets, sources = torch.tensor([holes, movers], device=self.layers[0][0].device)
+            targets, sources = to_device([holes, movers], self.layers[0][0].device)
             for storage in (storage for layer in self.layers for storage in layer):
                 storage.index_copy_(0, targets, storage.index_select(0, sources))
 
@@ -72,6 +78,11 @@ class CachedPrompt:
     key: str
     token_ids: Ints
     next_logits: Tensor | None = None
+    source: Span | None = None
+    """Where the states of its first `num_known` tokens come from."""
+    num_known: int = 0
+    span: Span | None = None
+    """Its own entry in the prefix cache."""
 
 
 class PrefillAttention(ForestAttention):
@@ -80,7 +91,19 @@ class PrefillAttention(ForestAttention):
     def __init__(
         self, forest: Forest, places: Sequence[tuple[Bank[CachedPrompt], int]], device: torch.device
     ) -> None:
-        super().__init__(forest, device)
+        # For each row: its source, the range of its own tokens that are there, and how many follow them.
+        self._segments = []
+        for (bank, slot), (start, end) in zip(places, pairwise(forest.bounds), strict=True):
+            prompt = bank.owners[slot]
+            first = len(prompt.token_ids) - (end - start)
+            last = max(first, prompt.num_known)
+            self._segments.append((prompt.source, first, last, len(prompt.token_ids) - last))
+        ends = forest.bounds[1:]
+        starts = [end - count for end, (*_, count) in zip(ends, self._segments, strict=True)]
+        self.computed: Ints = np.concatenate(list(map(np.arange, starts, ends)))
+        """The tokens to run through the model."""
+        self._all_are_new = len(self.computed) == len(forest.token_ids)
+        super().__init__(forest, device, starts)
         self._layer = 0
         self._writes = []
         for bank in dict.fromkeys(bank for bank, _ in places):
@@ -90,14 +113,23 @@ class PrefillAttention(ForestAttention):
             indices = np.hstack(
                 [[np.full_like(path, slot), forest.positions[path], path] for slot, path in rows]
             )
-            self._writes.append((bank, torch.as_tensor(indices, device=device)))
+            self._writes.append((bank, to_device(indices, device)))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+        if not self._all_are_new:
+            key, value = self._with_known(key, 0), self._with_known(value, 1)
         for bank, (slots, positions, tokens) in self._writes:
             for storage, states in zip(bank.layer(self._layer, key, value), (key, value), strict=True):
                 storage[slots, :, positions] = states[0].transpose(0, 1).index_select(0, tokens)
         self._layer += 1
         return super().attend(query, key, value, rule, scoring)
+
+    def _with_known(self, states: Tensor, which: int) -> Tensor:
+        parts = []
+        new_states = states[0].split([count for *_, count in self._segments], dim=1)
+        for (source, first, last, _), new in zip(self._segments, new_states, strict=True):
+            parts += [*(source.states(self._layer, which, first, last) if source else ()), new]
+        return torch.cat(parts, dim=1)[None]
 
 
 @dataclass(frozen=True)
@@ -128,8 +160,8 @@ class DecodeAttention(AttentionPlan):
         self._replies = replies
         self._reply_length = int(num_stored.max()) + 1
         self._slots = torch.arange(len(prompts), device=device)
-        self._num_stored = torch.as_tensor(num_stored, device=device)
-        self._positions = torch.as_tensor(self.positions, device=device)
+        self._num_stored = to_device(num_stored, device)
+        self._positions = to_device(self.positions, device)
         self._longest_row = int(self.positions.max()) + 1
         self._layer = 0
         self._masks: dict[object, list[Tensor]] = {}
@@ -142,7 +174,7 @@ class DecodeAttention(AttentionPlan):
         self._output_of = np.empty(len(prompts), np.int64)
         for bank in prompt_banks:
             self._plan_reads(bank, [readers.get(prompt, []) for prompt in bank.owners])
-        self._output_order = torch.as_tensor(self._output_of, device=device)
+        self._output_order = to_device(self._output_of, device)
 
     def _plan_reads(self, bank: Bank[CachedPrompt], readers: list[list[int]]) -> None:
         # Every slot is padded to the most readers, so a prompt with far more than the rest is read alone.
@@ -163,7 +195,7 @@ class DecodeAttention(AttentionPlan):
         self._num_outputs += table.size
         slots = slice(first_slot, first_slot + len(readers))
         lengths = [len(prompt.token_ids) for prompt in bank.owners[slots]]
-        on_device = [torch.as_tensor(values, device=self._device) for values in (lengths, table)]
+        on_device = [to_device(values, self._device) for values in (lengths, table)]
         self._reads.append(_PromptRead(bank, slots, max(lengths), *on_device))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:

@@ -1,6 +1,8 @@
 """LoRA through peft, which changes the model's layers in place."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +16,7 @@ ADAPTER_MARK = ".lora_"
 
 
 def add_adapter(module: Any, lora: LoraConfig, seed: int) -> Any:
-    """Freezes `module` and returns peft's wrapper of it, which saves the adapter and turns it off."""
+    """Freezes `module` and returns peft's wrapper of it, which saves the adapter."""
     import peft
 
     try:
@@ -56,6 +58,21 @@ def _load_adapter(module: Any, lora: LoraConfig) -> Any:
     if any(weight.requires_grad and ADAPTER_MARK not in name for name, weight in module.named_parameters()):
         raise ValueError(f"{lora.adapter_path} also trains biases or whole layers.")
     return wrapper
+
+
+@contextmanager
+def adapter_off(module: Any) -> Iterator[None]:
+    """peft's own switch also freezes the adapter, which FSDP would remember."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    layers = [layer for layer in module.modules() if isinstance(layer, BaseTunerLayer)]
+    for layer in layers:
+        layer._disable_adapters = True
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer._disable_adapters = False
 
 
 def merged_model(config: ArcticRLClientConfig, adapter_folder: Path) -> Any:

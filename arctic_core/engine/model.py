@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.engine import linear, loading, lora
 from arctic_core.engine.attention import AttentionPlan, following
-from arctic_core.engine.devices import pick_dtype
+from arctic_core.engine.devices import pick_dtype, to_device
 from arctic_core.engine.forest_attention import ForestAttention
 from arctic_core.engine.packing import Forest, num_unique_tokens, padded_batches, shared_batches
 from arctic_core.samples import Ints
@@ -32,16 +32,24 @@ def _stop_at_head(hidden: Tensor) -> Tensor:
 class CausalLM:
     """`probe.choose_paths` sets the last four attributes; their defaults are right for any model."""
 
-    def __init__(self, config: ArcticRLClientConfig, device: torch.device, *, fp32_weights: bool) -> None:
+    def __init__(
+        self,
+        config: ArcticRLClientConfig,
+        device: torch.device,
+        *,
+        fp32_weights: bool,
+        stays_on_host: bool = False,
+    ) -> None:
+        """`stays_on_host` is for a model that may fit the device only once it has been divided."""
         self.config = config
-        self.device = device
+        self.device = torch.device("cpu") if stays_on_host else device
         self.dtype = pick_dtype(config, device)
         self._autocast = fp32_weights and self.dtype != torch.float32
         # Under LoRA only the adapter is trained, and peft keeps that in fp32.
         weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
         self.module = loading.load_module(config, weight_dtype)
         self.adapter = lora.add_adapter(self.module, config.lora, config.seed) if config.lora else None
-        self.module.to(device)
+        self.module.to(self.device)
         if device.type == "cpu" and self.dtype == torch.float32 and linear.is_faster():
             linear.use_onednn(self.module)
         self.architecture = self.module.config.get_text_config()
@@ -64,13 +72,15 @@ class CausalLM:
         return dict(unique.values())
 
     def on_device(self, array: Any) -> Tensor:
-        return torch.tensor(array, device=self.device)
+        return to_device(array, self.device)
 
-    def micro_batches(self, rows: Sequence[Ints], full_lengths: Sequence[int]) -> Iterator[list[int]]:
+    def micro_batches(
+        self, rows: Sequence[Ints], full_lengths: Sequence[int], num_known: Sequence[int] = ()
+    ) -> Iterator[list[int]]:
         limit = self.config.max_tokens_per_micro_batch
         enough = min(limit, ENOUGH_CPU_TOKENS) if self.device.type == "cpu" else limit
         if self.shares_prompts:
-            return shared_batches(rows, limit, enough)
+            return shared_batches(rows, limit, enough, num_known)
         return padded_batches(rows, enough, [self.past_rope_switch(length) for length in full_lengths])
 
     def num_tokens(self, rows: Sequence[Ints]) -> int:
@@ -115,8 +125,8 @@ class CausalLM:
         with self._precision():
             return self.module(**{"use_cache": False, **inputs})
 
-    def run_packed(self, token_ids: Ints, positions: Ints, plan: AttentionPlan) -> Any:
-        row = self.on_device(token_ids)[None]
+    def run_packed(self, token_ids: Ints | Tensor, positions: Ints, plan: AttentionPlan) -> Any:
+        row = (token_ids if isinstance(token_ids, Tensor) else self.on_device(token_ids))[None]
         with following(plan):
             # Without a mask, transformers would read each jump in the positions as a new sequence.
             mask = torch.ones_like(row)

@@ -18,23 +18,27 @@ def num_unique_tokens(rows: Sequence[Ints]) -> int:
     return sum(map(len, rows)) - sum(shared_with_previous(rows))
 
 
-def shared_batches(rows: Sequence[Ints], limit: int, enough: int) -> Iterator[list[int]]:
+def shared_batches(
+    rows: Sequence[Ints], limit: int, enough: int, num_known: Sequence[int] = ()
+) -> Iterator[list[int]]:
     """Row numbers in micro-batches of at most `limit` unique tokens, with like rows side by side.
 
     A micro-batch ends once it has `enough` tokens and little would be repeated. At the limit it ends
-    where least is repeated. A row over the limit goes alone.
+    where least is repeated. A row over the limit goes alone. A row's first `num_known`
+    tokens cost nothing.
     """
     order = prefix_order(rows)
     shared = shared_with_previous([rows[index] for index in order])
+    known = [num_known[index] if num_known else 0 for index in order]
     start = 0
     while start < len(order):
-        size = len(rows[order[start]])
+        size = len(rows[order[start]]) - known[start]
         end, least_repeated = len(order), float("inf")
         for candidate in range(start + 1, len(order)):
-            repeated = shared[candidate] / size
+            repeated = max(0, shared[candidate] - known[candidate]) / size
             if repeated <= least_repeated:
                 end, least_repeated = candidate, repeated
-            added = len(rows[order[candidate]]) - shared[candidate]
+            added = len(rows[order[candidate]]) - max(shared[candidate], known[candidate])
             if size >= enough and repeated <= CHEAP_CUT:
                 end = candidate
                 break

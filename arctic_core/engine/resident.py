@@ -9,8 +9,11 @@ from arctic_core.config import ArcticRLClientConfig
 from arctic_core.engine.devices import release_memory
 from arctic_core.engine.loading import load_tokenizer
 from arctic_core.engine.model import CausalLM
+from arctic_core.engine.offload import Offloaded
 from arctic_core.engine.probe import choose_paths
+from arctic_core.engine.shards import Shards
 from arctic_core.jobs import Capabilities, Feature
+from arctic_core.samplers import Fingerprint
 
 
 def total_norm(tensors: Iterable[Tensor]) -> float:
@@ -25,26 +28,39 @@ def total_norm(tensors: Iterable[Tensor]) -> float:
     return float(torch.stack(squares).sum().sqrt())
 
 
-def differences(own: Mapping[str, Tensor], shapes: Mapping[str, Iterable[int]]) -> str:
-    """Names the tensors that are missing from `shapes`, extra or of another shape. Empty if none are."""
-    problems = {
-        "missing": [name for name in own if name not in shapes],
-        "unexpected": [name for name in shapes if name not in own],
-        "wrong shape": [name for name in own if name in shapes and tuple(shapes[name]) != own[name].shape],
-    }
-    return "; ".join(f"{kind}: {', '.join(names[:5])}" for kind, names in problems.items() if names)
+def _checksum(tensor: Tensor) -> int:
+    bits = tensor.flatten()
+    return int(
+        bits.view({2: torch.int16, 4: torch.int32}.get(bits.element_size(), torch.uint8)).sum(
+            dtype=torch.int64
+        )
+    )
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 class Resident:
     def __init__(
-        self, config: ArcticRLClientConfig, device: torch.device, *, for_sampling: bool = False
+        self,
+        config: ArcticRLClientConfig,
+        device: torch.device,
+        shards: Shards | None = None,
+        *,
+        for_sampling: bool = False,
     ) -> None:
         self.config = config
-        # The reference model computes exactly as the trainer does, so that KL starts at 0.
-        self.model = CausalLM(config, device, fp32_weights=not for_sampling)
-        self.tokenizer = load_tokenizer(config)
-        self._asleep = False
-        choose_paths(self.model, for_sampling=for_sampling)
+        self.shards = shards or Shards()
+        self._offloaded: Offloaded | None = None
+        with self.shards.together():
+            # The reference model computes exactly as the trainer does, so that KL starts at 0.
+            self.model = CausalLM(
+                config, device, fp32_weights=not for_sampling, stays_on_host=self.shards.count > 1
+            )
+            self.tokenizer = load_tokenizer(config)
+            choose_paths(self.model, for_sampling=for_sampling)
+        self.shards.divide(self.model)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
@@ -55,34 +71,29 @@ class Resident:
             features=frozenset(Feature),
         )
 
-    def fingerprint(
-        self, dtypes: Mapping[str, str] | None = None
-    ) -> tuple[float, dict[str, tuple[str, int]]]:
-        """The weights' norm, and each tensor's type and checksum once rounded to `dtypes`.
-
-        A norm alone would not show a missed update at an RL learning rate.
-        """
-        checksums = {}
-        tensors = self.model.tensors()
-        for name, tensor in tensors.items():
-            dtype = (dtypes or {}).get(name) or str(tensor.dtype).removeprefix("torch.")
-            bits = tensor.to(getattr(torch, dtype)).flatten()
-            bits = bits.view({2: torch.int16, 4: torch.int32}.get(bits.element_size(), torch.uint8))
-            checksums[name] = dtype, int(bits.sum(dtype=torch.int64))
-        return total_norm(tensor for tensor in tensors.values() if tensor.is_floating_point()), checksums
+    def fingerprint(self, dtypes: Mapping[str, str] | None = None) -> Fingerprint:
+        """Of this worker's rows, once rounded to `dtypes`. A norm alone would not show a missed update."""
+        pieces = self.shards.pieces(self.model.tensors())
+        checksums: dict[str, tuple[str, int | None]] = {}
+        for name, _, rows in pieces:
+            dtype = (dtypes or {}).get(name) or dtype_name(rows)
+            checksums[name] = dtype, _checksum(rows.to(getattr(torch, dtype)))
+        return total_norm(piece.rows for piece in pieces if piece.rows.is_floating_point()), checksums
 
     def empty_cache(self) -> None:
         release_memory()
 
     def sleep(self) -> None:
-        self._asleep = True
-        self._move_to(torch.device("cpu"))
-        release_memory()
+        if self._offloaded is None:
+            self.empty_cache()
+            with torch.no_grad():
+                self._offloaded = Offloaded(map(self.shards.local, self._held_tensors()))
+            release_memory()
 
     def wake(self) -> None:
-        if self._asleep:
-            self._move_to(self.model.device)
-            self._asleep = False
+        if self._offloaded is not None:
+            self._offloaded.restore()
+            self._offloaded = None
 
-    def _move_to(self, device: torch.device) -> None:
-        self.model.module.to(device)
+    def _held_tensors(self) -> list[Tensor]:
+        return list(self.model.module.parameters())

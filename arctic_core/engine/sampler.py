@@ -1,11 +1,11 @@
 """The sampler: continuous batching over a private copy of the weights."""
 
-from collections import Counter, deque
-from collections.abc import Iterator, Mapping
+import math
+from collections import deque
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,14 +20,19 @@ from arctic_core.engine.decoders import (
     one_sequence_cache_tokens,
 )
 from arctic_core.engine.detokenizer import decode, text_up_to_stop
-from arctic_core.engine.devices import working_memory
+from arctic_core.engine.devices import explained, working_memory
 from arctic_core.engine.drawing import DrawInputs, draw
 from arctic_core.engine.loading import eos_token_ids
-from arctic_core.engine.resident import differences
+from arctic_core.engine.prefix_cache import PrefixCache
+from arctic_core.engine.resident import dtype_name
 from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import BackendError, ConfigError, InputError
 from arctic_core.results import Generation
-from arctic_core.sampling import SamplingParams, SequenceRequest, derive_seed, prompt_key
+from arctic_core.samplers import SamplerEngine, WeightPiece
+from arctic_core.sampling import SamplingParams, SequenceRequest, prompt_key
+
+# Reading a token makes the host wait for a GPU, so a GPU draws several between reads.
+BURST_TOKENS = {"cpu": 1, "cuda": 8}
 
 
 @dataclass
@@ -46,20 +51,18 @@ class _Sequence(Continuation):
     call: _Call
     index: int
 
-    def draw_inputs(self) -> DrawInputs:
+    def draw_inputs(self, ahead: int) -> DrawInputs:
         penalized = self.params.repetition_penalty != 1
         seen = np.concatenate([self.prompt, np.array(self.token_ids, np.int64)]) if penalized else None
-        too_short = len(self.token_ids) < self.params.min_tokens
+        too_short = len(self.token_ids) + ahead < self.params.min_tokens
         return DrawInputs(self.generator, seen, list(self.end_ids) if too_short else ())
 
 
-class Sampler(Scorer):
-    """Call `tick` while it is `busy`. Every other method but `submit` needs it idle."""
-
+class Sampler(Scorer, SamplerEngine):
     def __init__(self, config: ArcticRLClientConfig, device: torch.device) -> None:
-        super().__init__(config, device, for_sampling=True)
+        Scorer.__init__(self, config, device, for_sampling=True)
+        SamplerEngine.__init__(self, config.seed)
         self.model.module.requires_grad_(False)
-        self.weight_version = 0
         self._eos_ids = frozenset(
             token
             for token in eos_token_ids(self.model.module, self.tokenizer)
@@ -73,8 +76,7 @@ class Sampler(Scorer):
                 f"{self.model.max_seq_len}. Raise it to {needed}, or lower max_seq_len."
             )
         self._max_cache_tokens = config.max_cache_tokens or working_memory(device) // self._bytes_per_token()
-        self._seed = config.seed
-        self._times_asked: Counter[str] = Counter()
+        self._cache = PrefixCache()
         self._waiting: dict[str, deque[_Sequence]] = {}
         self._decoder = self._new_decoder()
 
@@ -89,14 +91,15 @@ class Sampler(Scorer):
         return self.model.cache_bytes_per_token or 2 * layers * width * self.model.dtype.itemsize
 
     def _new_decoder(self) -> Decoder[_Sequence]:
-        return SharedDecoder(self.model) if self.model.shares_prompts else PlainDecoder(self.model)
+        return (
+            SharedDecoder(self.model, self._cache) if self.model.shares_prompts else PlainDecoder(self.model)
+        )
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._decoder.running)
 
-    def submit(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
-        self.wake()
+    def start(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
         call = _Call(future, len(sequences), {})
         for index, request in enumerate(sequences):
             key, params = prompt_key(request.prompt), request.params
@@ -106,9 +109,7 @@ class Sampler(Scorer):
                 request.max_tokens,
                 params=params,
                 end_ids=frozenset(params.stop_token_ids).union(() if params.ignore_eos else self._eos_ids),
-                generator=np.random.default_rng(
-                    self._next_seed(key) if request.seed is None else request.seed
-                ),
+                generator=np.random.default_rng(request.seed),
                 logprobs=[],
                 call=call,
                 index=index,
@@ -116,26 +117,25 @@ class Sampler(Scorer):
             self._waiting.setdefault(key, deque()).append(sequence)
         self._answer_if_done(call)
 
-    def _next_seed(self, key: str) -> int:
-        # Counting per prompt makes a run repeatable whatever the order in which prompts arrive.
-        self._times_asked[key] += 1
-        return derive_seed(self._seed, self.weight_version, key, self._times_asked[key])
-
     @torch.inference_mode()
     def tick(self) -> None:
         """Start the waiting sequences that fit or, if none do, give each running one a token."""
         rows: list[_Sequence] = []
         try:
             if rows := self._admit():
-                logits = self._decoder.start(rows)
+                self._extend(rows, self._decoder.start(rows), 1)
             else:
-                rows, logits = list(self._decoder.running), self._decoder.advance()
-            self._extend(rows, logits)
+                rows = list(self._decoder.running)
+                self._extend(rows, self._decoder.advance(), self._burst_length(rows))
             self._decoder.drop_finished(next(iter(self._waiting), None))
         except Exception as error:
-            self._fail_all(rows, error)
+            self._fail_all(rows, explained(error))
         if not self.busy:
             self._decoder = self._new_decoder()
+            if self.config.colocate:  # the trainer's turn on this device may be next
+                torch.cuda.empty_cache()
+        if isinstance(self._decoder, SharedDecoder):
+            self._cache.trim(self._max_cache_tokens - self._decoder.num_reserved_tokens)
 
     def _admit(self) -> list[_Sequence]:
         running = self._decoder.running
@@ -153,17 +153,46 @@ class Sampler(Scorer):
     def _queue(self) -> Iterator[_Sequence]:
         return chain.from_iterable(self._waiting.values())
 
-    def _extend(self, rows: list[_Sequence], logits: Tensor) -> None:
+    def _burst_length(self, rows: list[_Sequence]) -> int:
+        if not self.model.shares_prompts or any(row.params.repetition_penalty != 1 for row in rows):
+            return 1  # these need each token on the host
+        return min(
+            BURST_TOKENS[self.model.device.type], *(row.max_tokens - len(row.token_ids) for row in rows)
+        )
+
+    def _extend(self, rows: list[_Sequence], logits: Tensor, length: int) -> None:
+        """Draws `length` tokens a row, and only then reads them. Those past a row's end are dropped."""
+        drawn = [self._draw(rows, logits, 0)]
+        for ahead in range(1, length):
+            assert isinstance(self._decoder, SharedDecoder)
+            drawn.append(self._draw(rows, self._decoder.advance_from(drawn[-1][0], ahead), ahead))
+        tokens, logprobs = (torch.stack(column, dim=1).tolist() for column in zip(*drawn, strict=True))
+        for row, own_tokens, own_logprobs in zip(rows, tokens, logprobs, strict=True):
+            for token, logprob in zip(own_tokens, own_logprobs, strict=True):
+                if math.isnan(logprob):
+                    raise BackendError(
+                        "The model gave NaN or infinite logits, or every token is banned. If training has "
+                        "diverged, load a checkpoint and lower the learning rate."
+                    )
+                row.token_ids.append(token)
+                row.logprobs.append(logprob)
+                self._finish_if_due(row)
+                if row.finished:
+                    break
+
+    def _draw(self, rows: list[_Sequence], logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
         by_params: dict[SamplingParams, list[int]] = {}
         for index, row in enumerate(rows):
             by_params.setdefault(row.params, []).append(index)
+        if len(by_params) == 1:
+            return draw(logits, rows[0].params, [row.draw_inputs(ahead) for row in rows])
+        tokens, logprobs = logits.new_empty(len(rows), dtype=torch.int64), logits.new_empty(len(rows))
         for params, indices in by_params.items():
-            own_logits = logits if len(indices) == len(rows) else logits[indices]
-            drawn = draw(own_logits, params, [rows[index].draw_inputs() for index in indices])
-            for index, token, logprob in zip(indices, *drawn, strict=True):
-                rows[index].token_ids.append(token)
-                rows[index].logprobs.append(logprob)
-                self._finish_if_due(rows[index])
+            own = self.model.on_device(indices)
+            tokens[own], logprobs[own] = draw(
+                logits[own], params, [rows[i].draw_inputs(ahead) for i in indices]
+            )
+        return tokens, logprobs
 
     def _finish_if_due(self, row: _Sequence) -> None:
         params, length = row.params, len(row.token_ids)
@@ -190,27 +219,18 @@ class Sampler(Scorer):
             if not future.done() and future.set_running_or_notify_cancel():
                 future.set_exception(error)
         self._waiting.clear()
+        self._cache.clear()
         self._decoder = self._new_decoder()
 
-    def load_weights(self, tensors: Mapping[str, Tensor], version: int) -> int:
+    def weight_layout(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        return {name: (tuple(own.shape), dtype_name(own)) for name, own in self.model.tensors().items()}
+
+    def load_weights(self, pieces: Iterable[WeightPiece]) -> None:
+        self._cache.clear()
         own = self.model.tensors()
-        if problems := differences(own, {name: tensor.shape for name, tensor in tensors.items()}):
-            raise BackendError(f"The sync was refused and the sampler keeps its weights. Tensors {problems}.")
-        for name, tensor in own.items():
-            tensor.copy_(tensors[name])
-        if version != self.weight_version:
-            self.weight_version = version
-            self._times_asked.clear()
-        return version
+        for name, first_row, rows in pieces:
+            (own[name][first_row : first_row + len(rows)] if rows.ndim else own[name]).copy_(rows)
 
-    def random_state(self) -> dict[str, Any]:
-        return {
-            "seed": self._seed,
-            "weight_version": self.weight_version,
-            "times_asked": dict(self._times_asked),
-        }
-
-    def set_random_state(self, state: Mapping[str, Any]) -> None:
-        self._seed = state["seed"]
-        current = state["weight_version"] == self.weight_version
-        self._times_asked = Counter(state["times_asked"] if current else {})
+    def empty_cache(self) -> None:
+        self._cache.clear()
+        super().empty_cache()

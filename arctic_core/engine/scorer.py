@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -24,6 +25,10 @@ class MicroBatch:
     labels: Ints
 
 
+_NOTHING = np.zeros(0, np.int64)
+_FILLER = MicroBatch([np.zeros(1, np.int64)], [_NOTHING], _NOTHING, _NOTHING)
+
+
 @dataclass(frozen=True)
 class Chunk:
     """Some hidden states and the targets that they predict. Rows with a shared prefix share states."""
@@ -40,10 +45,8 @@ class Scorer(Resident):
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float, entropy: bool) -> tuple[Floats, Floats | None]:
         """Each target's log-prob and, if asked, the entropy of the distribution that predicts it."""
-        self.wake()
         scores = torch.zeros(2, batch.num_targets, device=self.model.device)
-        for micro_batch in self._micro_batches(batch):
-            states, chunks = self._predicting_states(micro_batch)
+        for _, states, chunks in self._passes(batch):
             for chunk in chunks:
                 scored = self._score(states[chunk.states], chunk, temperature, entropy)
                 scores[: len(scored), self.model.on_device(chunk.targets)] = torch.stack(
@@ -51,6 +54,16 @@ class Scorer(Resident):
                 )
         logprobs, entropies = scores.cpu().numpy()
         return logprobs, entropies if entropy else None
+
+    def _passes(self, batch: Batch) -> Iterator[tuple[MicroBatch, Tensor, list[Chunk]]]:
+        """Each micro-batch's forward pass. A worker with fewer than another makes up for it with fillers."""
+        own = list(self._micro_batches(batch))
+        count = int(max(self.shards.share(len(own))))
+        for index, micro_batch in enumerate(own + [_FILLER] * (count - len(own)), 1):
+            states, chunks = self.shards.run(
+                partial(self._predicting_states, micro_batch), is_last=index == count
+            )
+            yield micro_batch, states, chunks
 
     def _micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
         rows, positions, lengths = [], [], []
@@ -71,6 +84,10 @@ class Scorer(Resident):
 
     def _predicting_states(self, micro_batch: MicroBatch) -> tuple[Tensor, list[Chunk]]:
         hidden, paths = self.model.hidden_states(micro_batch.rows)
+        if torch.is_grad_enabled() and not hidden.requires_grad:  # under an adapter on the head alone
+            hidden = hidden.requires_grad_()
+        if micro_batch is _FILLER:
+            return hidden[:0], []
         # The one shift: the state at a position predicts the token at the next.
         sources = np.concatenate(
             [path[at - 1] for path, at in zip(paths, micro_batch.positions, strict=True)]

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,23 +10,35 @@ from torch import Tensor
 
 from arctic_core.batch import Batch
 from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
+from arctic_core.engine import buckets
 from arctic_core.engine.checkpoints import CheckpointStore, SavedCheckpoint
 from arctic_core.engine.export import merge_adapter, write_adapter, write_model
+from arctic_core.engine.lora import adapter_off
+from arctic_core.engine.model import CausalLM
 from arctic_core.engine.recompute import enable_recomputation
-from arctic_core.engine.resident import differences, total_norm
+from arctic_core.engine.resident import total_norm
 from arctic_core.engine.scorer import Scorer
+from arctic_core.engine.shards import Shards
 from arctic_core.errors import CheckpointError, StateError
 from arctic_core.folders import new_folder
 from arctic_core.losses import Loss
 from arctic_core.results import CheckpointResult, LossResult, StepResult
+from arctic_core.samplers import Shapes, WeightPiece, differences
 from arctic_core.samples import Floats
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
 
+def _blank_moments(parameter: Tensor) -> dict[str, Tensor]:
+    step = torch.zeros((), device=parameter.device)
+    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
+
+
 class Trainer(Scorer):
-    def __init__(self, config: ArcticRLClientConfig, device: torch.device) -> None:
-        super().__init__(config, device)
+    def __init__(
+        self, config: ArcticRLClientConfig, device: torch.device, shards: Shards | None = None
+    ) -> None:
+        super().__init__(config, device, shards)
         enable_recomputation(self.model)
         self.global_step = 0
         self._parameters: dict[str, Any] = {
@@ -34,20 +47,20 @@ class Trainer(Scorer):
             if parameter.requires_grad
         }
         self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
-        self._store = CheckpointStore(config)
+        self._store = CheckpointStore(config, self.shards)
+        self._outgoing: tuple[list[list[WeightPiece]], Mapping[str, str]] = [], {}
         self._has_gradient = False
         # The client also tracks this, but cannot know of a failure in another attached client.
         self._gradient_is_partial = False
 
     def forward_without_adapter(self, **arguments: Any) -> tuple[Floats, Floats | None]:
-        assert self.model.adapter is not None
-        with self.model.adapter.disable_adapter():
+        with adapter_off(self.model.module):
             return self.forward(**arguments)
 
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
-        self.wake()
         try:
             result = self._accumulate(batch, loss, temperature)
+            self.shards.share()  # another worker may have failed in its last micro-batch
         except BaseException:
             self._gradient_is_partial = True
             raise
@@ -58,9 +71,8 @@ class Trainer(Scorer):
         fields = {name: self.model.on_device(values) for name, values in batch.fields.items()}
         sums: defaultdict[str, Tensor] = defaultdict(lambda: self.model.on_device(0.0).double())
         num_tokens = 0
-        for micro_batch in self._micro_batches(batch):
-            states, chunks = self._predicting_states(micro_batch)
-            state_gradients = []
+        for micro_batch, states, chunks in self._passes(batch):
+            state_gradients: list[Any] = [states.detach()[:0]]
             for chunk in chunks:
                 # Going back through the head chunk by chunk frees each chunk's logits before the next.
                 own_states = states[chunk.states].detach().requires_grad_()
@@ -72,9 +84,8 @@ class Trainer(Scorer):
                 state_gradients.append(own_states.grad)
                 for name, share in shares.items():
                     sums[name] += share
-            if states.requires_grad:  # not under an adapter on the head alone
-                states.backward(torch.cat([each for each in state_gradients if each is not None]))
-            num_tokens += self.model.num_tokens(micro_batch.rows)
+            states.backward(torch.cat(state_gradients))
+            num_tokens += self.model.num_tokens(micro_batch.rows) if chunks else 0
         totals = {name: float(total) for name, total in sums.items()}
         counts = {"num_targets": float(batch.num_targets), "num_computed_tokens": float(num_tokens)}
         return LossResult(totals.pop("loss", 0.0), totals | counts)
@@ -93,16 +104,17 @@ class Trainer(Scorer):
             )
         if not self._has_gradient:
             raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
-        self.wake()
         settings = optimizer or self.config.optimizer
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
         gradients = self._gradients()
-        norm = total_norm(gradients)
+        new_moments = {parameter: _blank_moments(parameter) for parameter in self._lacking_moments()}
+        norm = math.hypot(*self.shards.share(total_norm(gradients)))
         if skipped := not math.isfinite(norm):
             self.discard_gradients()
             return StepResult(norm, self.global_step, rate, skipped)
         if settings.max_grad_norm is not None and norm > settings.max_grad_norm:
             torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + 1e-6))
+        self._optimizer.state.update(new_moments)
         self._optimizer.param_groups[0].update(
             settings.model_dump(include={"betas", "eps", "weight_decay"}), lr=rate
         )
@@ -117,25 +129,50 @@ class Trainer(Scorer):
         for parameter in self._optimizer.state or (self._parameters.values() if untouched else ()):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return [parameter.grad for parameter in self._parameters.values() if parameter.grad is not None]
+        return [self.shards.local(each.grad) for each in self._parameters.values() if each.grad is not None]
+
+    def _lacking_moments(self) -> list[Tensor]:
+        """Adam would make them itself, and be left with some of them if memory ran out."""
+        return [
+            each
+            for each in self._parameters.values()
+            if each.grad is not None and each not in self._optimizer.state
+        ]
 
     def empty_cache(self) -> None:
         if not self._has_gradient:
             self._optimizer.zero_grad(set_to_none=True)
         super().empty_cache()
 
-    def weights(self) -> tuple[dict[str, Tensor], int]:
-        """The live tensors, which the next step changes, and their version."""
-        return self.model.tensors(), self.global_step
+    def _shapes(self) -> Shapes:
+        return {name: tuple(tensor.shape) for name, tensor in self.model.tensors().items()}
 
-    def save_checkpoint(self, path: str | None, sampler_state: dict[str, Any] | None) -> CheckpointResult:
-        moments = {
-            f"{name}/{key}": self._optimizer.state[parameter][key]
+    def weights(self) -> dict[str, Any]:
+        """The arguments of a sampler's `sync`. The pieces are live: the next step changes them."""
+        if self.config.colocate:  # the sampler's turn on this device is next
+            self.empty_cache()
+        pieces = self.shards.pieces(self.model.tensors())
+        return {"shapes": self._shapes(), "pieces": pieces, "version": self.global_step}
+
+    def plan_sync(self, dtypes: Mapping[str, str] | None) -> tuple[Shapes, int, int]:
+        """The same for a sampler in another process, with the number of buckets to fetch."""
+        self._outgoing = (buckets.plan(self.weights()["pieces"]), dtypes) if dtypes else ([], {})
+        return self._shapes(), self.global_step, len(self._outgoing[0])
+
+    def bucket(self, index: int) -> buckets.Packed:
+        planned, dtypes = self._outgoing
+        return buckets.pack(planned[index], dtypes)
+
+    def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        return {
+            f"{name}/{key}": moments[parameter][key]
             for name, parameter in self._parameters.items()
-            if parameter in self._optimizer.state
+            if parameter in moments
             for key in ADAM_STATE
         }
-        parts = {"model": self.model.tensors(), "optimizer": moments}
+
+    def save_checkpoint(self, path: str | None, sampler_state: dict[str, Any] | None) -> CheckpointResult:
+        parts = {"model": self.model.tensors(), "optimizer": self._named_moments(self._optimizer.state)}
         return CheckpointResult(
             self._store.save(path, parts, self.global_step, sampler_state), self.global_step
         )
@@ -143,8 +180,25 @@ class Trainer(Scorer):
     def load_checkpoint(self, path: str | None, weights_only: bool) -> tuple[CheckpointResult, Any]:
         """Also returns the sampler's random state. Nothing changes unless the whole checkpoint fits."""
         saved = self._store.open(path)
-        weights, own = saved.tensors("model"), self.model.tensors()
-        if problems := differences(own, {name: tensor.shape for name, tensor in weights.items()}):
+        self._check_weights_fit(saved)
+        trained = [] if weights_only else self._saved_parameters(saved)
+        self.shards.share()
+        self.discard_gradients()
+        self._optimizer.zero_grad(set_to_none=True)
+        moments = {each: self._optimizer.state.get(each) or _blank_moments(each) for each in trained}
+        self._optimizer.state.clear()
+        self._optimizer.state.update(moments)
+        saved.read_into("model", self.model.tensors(), self.shards)
+        if trained:
+            saved.read_into("optimizer", self._named_moments(moments), self.shards)
+        self.global_step = 0 if weights_only else saved.manifest.global_step
+        if not weights_only:
+            self._store.continue_run(saved)
+        sampler_state = None if weights_only else saved.manifest.sampler_state
+        return CheckpointResult(str(saved.folder), self.global_step), sampler_state
+
+    def _check_weights_fit(self, saved: SavedCheckpoint) -> None:
+        if problems := differences(self._shapes(), saved.shapes("model")):
             raise CheckpointError(
                 f"The checkpoint in {saved.folder} is of {saved.manifest.model_name!r} and does not fit "
                 f"model_name={self.config.model_name!r} with lora={self.config.lora!r}. Tensors {problems}."
@@ -154,53 +208,49 @@ class Trainer(Scorer):
                 f"The adapter in {saved.folder} has alpha={saved.manifest.lora_alpha}, and this client has "
                 f"{lora.alpha}. Set lora.alpha to match."
             )
-        moments = {} if weights_only else self._saved_moments(saved)
-        for name, tensor in own.items():
-            tensor.copy_(weights[name])
-        self.discard_gradients()
-        self._optimizer.zero_grad(set_to_none=True)
-        self._optimizer.state.clear()
-        for parameter, state in moments.items():
-            self._optimizer.state[parameter] = {
-                key: state[key].to(parameter.device, copy=True) for key in state
-            }
-        self.global_step = 0 if weights_only else saved.manifest.global_step
-        if not weights_only:
-            self._store.continue_run(saved)
-        sampler_state = None if weights_only else saved.manifest.sampler_state
-        return CheckpointResult(str(saved.folder), self.global_step), sampler_state
 
-    def _saved_moments(self, saved: SavedCheckpoint) -> dict[Any, dict[str, Tensor]]:
-        tensors = saved.tensors("optimizer")
-        names = {key.rpartition("/")[0] for key in tensors} & self._parameters.keys()
+    def _saved_parameters(self, saved: SavedCheckpoint) -> list[Any]:
+        """Those for which it has Adam's state."""
+        shapes = saved.shapes("optimizer")
+        names = {key.rpartition("/")[0] for key in shapes} & self._parameters.keys()
         expected = {
-            f"{name}/{key}": torch.empty(()) if key == "step" else self._parameters[name]
+            f"{name}/{key}": () if key == "step" else self._parameters[name].shape
             for name in names
             for key in ADAM_STATE
         }
-        if problems := differences(expected, {key: tensor.shape for key, tensor in tensors.items()}):
+        if problems := differences(expected, shapes):
             raise CheckpointError(
                 f"The optimizer state in {saved.folder} does not fit. Tensors {problems}. "
                 "Pass weights_only=True to load without it."
             )
-        return {
-            self._parameters[name]: {key: tensors[f"{name}/{key}"] for key in ADAM_STATE} for name in names
-        }
+        return [parameter for name, parameter in self._parameters.items() if name in names]
 
     def delete_checkpoint(self, path: str) -> None:
         self._store.delete(path)
 
     def export_hf(self, path: str, adapter_only: bool = False) -> CheckpointResult:
-        with new_folder(path) as draft:
-            if self.model.adapter is None:
-                write_model(draft, self.model.module, self.tokenizer)
-            else:
-                write_adapter(draft, self.model.adapter)
-                if not adapter_only:
-                    merge_adapter(self.config, draft)
+        if (model := self._whole_model()) is not None:
+            with new_folder(path) as draft:
+                if model.adapter is None:
+                    write_model(draft, model.module, self.tokenizer)
+                else:
+                    write_adapter(draft, model.adapter)
+                    if not adapter_only:
+                        merge_adapter(self.config, draft)
         return CheckpointResult(path, self.global_step)
 
-    def _move_to(self, device: torch.device) -> None:
-        super()._move_to(device)
-        for state in self._optimizer.state.values():
-            state.update({key: tensor.to(device) for key, tensor in state.items()})
+    def _whole_model(self) -> CausalLM | None:
+        """Of several workers, the first gathers it into the host's memory."""
+        if self.shards.count == 1:
+            return self.model
+        model = None if self.shards.rank else CausalLM(self.config, torch.device("cpu"), fp32_weights=True)
+        targets = model.tensors() if model else {}
+        for name, tensor in self.model.tensors().items():
+            whole = self.shards.whole(tensor)
+            if model:
+                targets[name].copy_(whole)
+        return model
+
+    def _held_tensors(self) -> list[Tensor]:
+        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
+        return [*super()._held_tensors(), *gradients, *self._named_moments(self._optimizer.state).values()]

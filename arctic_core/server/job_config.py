@@ -117,18 +117,16 @@ def _check(spec: JobSpec, options: ServerOptions) -> None:
             raise ConfigError(f"This server cannot honour {', '.join(found)}. Remove that.")
         if getattr(sub_job.block, "vllm_config", {}).get("logprobs_mode") not in (None, "processed_logprobs"):
             raise ConfigError("This server's sampler has only logprobs_mode='processed_logprobs'.")
-        if sub_job.block.n_gpus > 1 and not options.cortex_only:
-            raise ConfigError(
-                f"n_gpus={sub_job.block.n_gpus}, but this server runs one worker per role. Set it to 1."
-            )
 
 
-def _engine_config(sub_jobs: list[SubJob], overrides: dict[str, Any]) -> ArcticRLClientConfig:
+def _engine_config(
+    sub_jobs: list[SubJob], overrides: dict[str, Any], options: ServerOptions
+) -> ArcticRLClientConfig:
     settings: dict[str, Any] = {f"{role}_gpus": 0 for role in Role}
     settings |= {"model_name": sub_jobs[0].model_name, "dtype": sub_jobs[0].dtype or "auto"}
     settings["max_seq_len"] = max(sub_job.block.max_seq_len for sub_job in sub_jobs)
     for sub_job in sub_jobs:
-        settings[f"{ROLES[sub_job.job_type]}_gpus"] = 1
+        settings[f"{ROLES[sub_job.job_type]}_gpus"] = 1 if options.cortex_only else sub_job.block.n_gpus
         settings["seed"] = settings.get("seed") if sub_job.seed is None else sub_job.seed
         if peft := sub_job.block.peft_config:
             settings["lora"] = {
@@ -168,7 +166,8 @@ def plan_engines(job_id: str, spec: JobSpec, options: ServerOptions) -> list[Eng
             groups.append(group := {})
         group[f"{job_id}:{ROLES[sub_job.job_type]}:{number}"] = sub_job
     return [
-        EnginePlan(_engine_config(list(group.values()), spec.arctic_config or {}), group) for group in groups
+        EnginePlan(_engine_config(list(group.values()), spec.arctic_config or {}, options), group)
+        for group in groups
     ]
 
 

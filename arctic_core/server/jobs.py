@@ -16,6 +16,8 @@ from arctic_core.server.storage import Storage, timestamp
 from arctic_core.server.work import WorkBook, error_fields
 from arctic_core.transports.base import Op, Request
 from arctic_core.transports.inprocess import InProcessTransport
+from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray import RayTransport
 
 ACTIVE = ("initializing", "running")
 IDLE_CHECK_INTERVAL_S = 1.0
@@ -27,7 +29,7 @@ class Target:
 
     id: str
     spec: SubJob
-    engine: InProcessTransport
+    engine: OnPremTransport
     capabilities: Capabilities
 
     @property
@@ -72,7 +74,7 @@ class Job:
         self.started.set()
 
     async def live(self, plans: list[EnginePlan], idle_timeout_s: float) -> None:
-        engines: list[InProcessTransport] = []
+        engines: list[OnPremTransport] = []
         try:
             for plan in plans:
                 await self._start(plan, engines)
@@ -93,7 +95,7 @@ class Job:
             for engine in engines:
                 await engine.close()
 
-    async def _start(self, plan: EnginePlan, engines: list[InProcessTransport]) -> None:
+    async def _start(self, plan: EnginePlan, engines: list[OnPremTransport]) -> None:
         config, sources = plan.config, {}
         for sub_job_id, sub_job in plan.sub_jobs.items():
             if (source := sub_job.source_checkpoint_info) and sub_job.job_type == "training":
@@ -108,7 +110,9 @@ class Job:
                     raise CheckpointError(
                         "That checkpoint is a LoRA adapter, so the sampler needs a peft_config."
                     )
-        engines.append(engine := InProcessTransport(config))
+        engines.append(
+            engine := (RayTransport if config.comm_protocol == "ray" else InProcessTransport)(config)
+        )
         state = await engine.create_jobs()
         for sub_job_id, sub_job in plan.sub_jobs.items():
             self._targets[sub_job_id] = Target(sub_job_id, sub_job, engine, state.capabilities)

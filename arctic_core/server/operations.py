@@ -169,7 +169,7 @@ async def operation(job: Job, body: Mapping[str, Any]) -> Run | dict[str, Any]:
             return _weight_sync(job, payload)
         case "reset-prefix-cache":
             job.target("sampling", sub_job_id)
-            return {"status": "ok"}  # this sampler keeps no prefix beyond the sequences that are using it
+            return {"status": "ok"}  # a sync drops it anyway, and until then it cannot change a result
         case "cancel-request":
             work = job.work.get(payload["request_id"])
             # A training op that has begun cannot be stopped, and must not be reported as if it had been.

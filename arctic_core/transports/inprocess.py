@@ -7,6 +7,7 @@ import tempfile
 from typing import TYPE_CHECKING, Any
 
 from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ConfigError
 from arctic_core.jobs import Role, ServerState
 from arctic_core.transports.base import Request
 from arctic_core.transports.local_socket import SocketClient, SocketServer
@@ -19,6 +20,11 @@ if TYPE_CHECKING:
 
 class InProcessTransport(OnPremTransport):
     def __init__(self, config: ArcticRLClientConfig) -> None:
+        if several := [role for role in Role if config.num_workers(role) > 1]:
+            raise ConfigError(
+                f"{several[0]}_gpus={config.num_workers(several[0])}, but comm_protocol='inprocess' has one "
+                "worker per role. Use 'ray'."
+            )
         super().__init__(config)
         self._running: dict[Role, Job] = {}
         self._server: SocketServer | None = None
@@ -34,7 +40,7 @@ class InProcessTransport(OnPremTransport):
     async def _start(self, role: Role) -> None:
         threads = self.config.cpu_threads or (usable_cores() if in_ray_worker() else None)
         starting = self._engine.start_job(
-            role, self.config.replace(cpu_threads=threads), slot=len(self._running)
+            role, self.config.replace(cpu_threads=threads), len(self._running), self._sampler
         )
         self._running[role] = await asyncio.wrap_future(starting)
 
@@ -45,9 +51,7 @@ class InProcessTransport(OnPremTransport):
         return await asyncio.wrap_future(self._running[role].call(method, **arguments))
 
     async def _transfer_weights(self) -> int:
-        tensors, version = await self._call(Role.TRAINING, "weights")
-        await self._call(Role.SAMPLING, "load_weights", tensors=tensors, version=version)
-        return int(version)
+        return int(await self._call(Role.SAMPLING, "sync", **await self._call(Role.TRAINING, "weights")))
 
     async def share(self) -> None:
         if self._server is not None:

@@ -5,11 +5,13 @@ import importlib.util
 import os
 import uuid
 from abc import abstractmethod
+from contextlib import suppress
 from typing import Any, ClassVar
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.errors import CheckpointError, ConfigError, StateError
+from arctic_core.errors import CheckpointError, ConfigError, StateError, WorkerDiedError
 from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.plugins import find_sampler
 from arctic_core.results import CheckpointResult, SyncResult, WeightNorms
 from arctic_core.transports.base import Op, Request, Transport
 
@@ -26,12 +28,7 @@ class OnPremTransport(Transport):
             raise ConfigError(
                 f"backend='onprem' takes no backend_options, got {sorted(config.backend_options)}."
             )
-        for role in Role:
-            if config.num_workers(role) > 1:
-                raise ConfigError(
-                    f"{role}_gpus={config.num_workers(role)}, but the on-prem backend runs one worker per "
-                    "role. Set it to 1."
-                )
+        self._sampler = find_sampler(config.sampler)
         # Workers do not share the caller's working directory.
         if config.lora and config.lora.adapter_path:
             config = config.replace(lora=config.lora.replace(adapter_path=_located(config.lora.adapter_path)))
@@ -74,7 +71,10 @@ class OnPremTransport(Transport):
             self._owned.append(role)
             await self._start(role)
         found = [await self._ready(role) for role in self._owned]
-        capabilities = found[0].replace(shares_prompts=all(each.shares_prompts for each in found))
+        capabilities = found[0].replace(
+            shares_prompts=all(each.shares_prompts for each in found),
+            features=frozenset.intersection(*(each.features for each in found)),
+        )
         return ServerState(jobs=self.jobs, capabilities=capabilities, address=address)
 
     async def _ready(self, role: Role) -> Capabilities:
@@ -115,11 +115,16 @@ class OnPremTransport(Transport):
                 case Op.WEIGHT_NORM:
                     return await self._compare_weights()
                 case Op.SAVE_CHECKPOINT:
-                    state = await self._call(Role.SAMPLING, "random_state") if self.jobs.sampling else None
+                    state = await self._sampler_state()
                     return await self._call(role, request.op, sampler_state=state, **request.body)
                 case Op.LOAD_CHECKPOINT:
                     return await self._load(request)
             return await self._call(role, request.op, **request.body)
+
+    async def _sampler_state(self) -> Any:
+        with suppress(WorkerDiedError):  # the weights can still be saved
+            return await self._call(Role.SAMPLING, "random_state") if self.jobs.sampling else None
+        return None
 
     async def tokenize(self, texts: list[str]) -> list[list[int]]:
         return list(await self._call(Role.SAMPLING, "tokenize", texts=texts))

@@ -1,8 +1,9 @@
-"""One Ray actor per job. Actors belong to the process that created them, so they end with it."""
+"""One Ray actor per worker, in a placement group. They end with the process that created them."""
 
 import asyncio
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import cache
@@ -10,16 +11,20 @@ from queue import SimpleQueue
 from typing import Any
 
 from arctic_core.config import ArcticRLClientConfig
-from arctic_core.errors import ArcticError, BackendError, ConfigError
+from arctic_core.errors import BackendError, WorkerDiedError
 from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Role, ServerState
 from arctic_core.transports.onprem import OnPremTransport
 from arctic_core.transports.ray_cluster import ray_connection
+from arctic_core.transports.ray_groups import all_replies, outcome, reply_of
+from arctic_core.transports.ray_placement import Placement, place
 from arctic_core.transports.ray_worker import RayWorker
 
 NAMESPACE = "arctic-rl"
 # Calls wait in the sampler's own queue, where they can be batched, rather than in Ray's.
 MAX_CONCURRENT_CALLS = 100_000
+# Ray's count of free GPUs lags behind a client that has just ended.
+FREE_GPUS_WAIT_S = 3
 
 
 @cache
@@ -53,8 +58,10 @@ class RayTransport(OnPremTransport):
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
         super().__init__(config)
-        self._actors: dict[Role, Any] = {}
-        self._starts: dict[Role, Any] = {}
+        self._workers: dict[Role, list[Any]] = {}
+        self._starts: dict[Role, asyncio.Task[None]] = {}
+        self._deaths: dict[Role, WorkerDiedError] = {}
+        self._reservation: Any = None
         self._connection = ExitStack()
         self._connected = False
 
@@ -66,64 +73,88 @@ class RayTransport(OnPremTransport):
         await self._connect(None)
         import ray
 
-        self._gpus_per_job = self._gpu_share(int(ray.cluster_resources().get("GPU", 0)))
+        self._placement = await self._place()
+        self._reservation = ray.util.placement_group(self._placement.bundles, self._placement.strategy)
         return {"ray": ray.get_runtime_context().gcs_address}
 
-    def _gpu_share(self, num_gpus: int) -> float:
-        if self.config.device == "cuda" and not num_gpus:
-            raise ConfigError('device="cuda", but the Ray cluster has no GPU. Use device="auto" or "cpu".')
-        if self.config.device == "cpu" or not num_gpus:
-            return 0
-        jobs_per_gpu = -(-len(self._hosted_roles) // num_gpus)
-        return 100 // jobs_per_gpu / 100
+    async def _place(self) -> Placement:
+        import ray
+
+        total, deadline = ray.cluster_resources(), time.monotonic() + FREE_GPUS_WAIT_S
+        best = place(self.config, self._hosted_roles, total, total)
+        while best.uses_gpus and time.monotonic() < deadline:
+            if ray.available_resources().get("GPU", 0) >= len(best.bundles):
+                break
+            await asyncio.sleep(0.2)
+        return place(self.config, self._hosted_roles, total, ray.available_resources())
+
+    def _name(self, role: Role, rank: int) -> str:
+        return f"{self.jobs.require(role)}-{rank}"
 
     async def _start(self, role: Role) -> None:
         import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        config = self.config if self._gpus_per_job else self.config.replace(device="cpu")
-        options: dict[str, Any] = {
-            "name": self.jobs.require(role),
-            "namespace": NAMESPACE,
-            "num_cpus": 0,  # the jobs take turns on the cores, and a reservation could starve the framework
-            "num_gpus": self._gpus_per_job,
-            "max_concurrency": MAX_CONCURRENT_CALLS,
-        }
-        actor: Any = ray.remote(RayWorker).options(**options).remote()
-        self._actors[role] = actor
-        self._starts[role] = actor.start.remote(role, config)
+        workers = self._workers[role] = []
+        for rank, (bundle, gpu_share) in enumerate(self._placement.slots[role]):
+            options: dict[str, Any] = {
+                "name": self._name(role, rank),
+                "namespace": NAMESPACE,
+                "num_cpus": 0,
+                "num_gpus": gpu_share,
+                "max_concurrency": MAX_CONCURRENT_CALLS,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, bundle),
+            }
+            workers.append(ray.remote(RayWorker).options(**options).remote(role, rank))
+        self._starts[role] = asyncio.create_task(self._load_model(role, workers))
+
+    async def _load_model(self, role: Role, workers: list[Any]) -> None:
+        config = self.config.replace(colocate=self._placement.colocated or None)
+        config = config if self._placement.uses_gpus else config.replace(device="cpu")
+
+        async def from_each(references: list[Any]) -> list[Any]:
+            return await all_replies([reply_of(role, rank, each) for rank, each in enumerate(references)])
+
+        nodes = await from_each([worker.node.remote() for worker in workers])
+        is_sharded = len(workers) > 1 and role is not Role.SAMPLING
+        store = await reply_of(role, 0, workers[0].open_store.remote()) if is_sharded else None
+        await from_each(
+            [
+                worker.start.remote(config, self._sampler, workers, nodes.count(node), store)
+                for worker, node in zip(workers, nodes, strict=True)
+            ]
+        )
 
     async def _ready(self, role: Role) -> Capabilities:
-        await self._reply(role, self._starts.pop(role))
+        await self._starts[role]
         return await super()._ready(role)
 
     async def _stop(self, role: Role) -> None:
         import ray
 
-        if role in self._actors:
-            await _on_ray_thread(ray.kill, self._actors.pop(role))
-
-    async def _reply(self, role: Role, reference: Any) -> Any:
-        from ray.exceptions import RayActorError
-
-        try:
-            result = await reference
-        except RayActorError as error:
-            raise BackendError(
-                f"The {role} job {self.jobs.get(role)} is gone: its worker died or its owner ended. Create a "
-                f"new client and load a checkpoint. Ray said: {error}"
-            ) from error
-        if isinstance(result, ArcticError):
-            raise result
-        return result
+        if starting := self._starts.pop(role, None):
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+        for worker in self._workers.pop(role, ()):
+            await _on_ray_thread(ray.kill, worker)
 
     async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
-        return await self._reply(role, self._actors[role].call.remote(method, arguments))
+        try:
+            return outcome(await reply_of(role, 0, self._leader(role).call.remote(method, arguments)))
+        except WorkerDiedError as error:
+            # Calls that were under way fail because of this stop, and must still name the first death.
+            dead_role = error.args[1]
+            first = self._deaths.setdefault(dead_role, error)
+            await self._stop(dead_role)
+            raise first from None
+
+    def _leader(self, role: Role) -> Any:
+        if role in self._deaths:
+            raise self._deaths[role]
+        return self._workers[role][0]
 
     async def _transfer_weights(self) -> int:
-        (snapshot,) = await self._reply(Role.TRAINING, self._actors[Role.TRAINING].publish_weights.remote())
-        return int(
-            await self._reply(Role.SAMPLING, self._actors[Role.SAMPLING].load_weights.remote(snapshot))
-        )
+        return int(await self._call(Role.TRAINING, "sync_to", sampler=self._leader(Role.SAMPLING)))
 
     async def attach(self, state: ServerState) -> None:
         await self._connect(self._address(state, "ray"))
@@ -132,8 +163,11 @@ class RayTransport(OnPremTransport):
         self.jobs = state.jobs
         for role in self._hosted_roles:
             if (job_id := state.jobs.get(role)) is not None:
+                names = [self._name(role, rank) for rank in range(self.config.num_workers(role))]
                 try:
-                    self._actors[role] = await asyncio.to_thread(ray.get_actor, job_id, NAMESPACE)
+                    self._workers[role] = [
+                        await asyncio.to_thread(ray.get_actor, name, NAMESPACE) for name in names
+                    ]
                 except ValueError as error:
                     raise BackendError(
                         f"This Ray cluster has no job {job_id}. Its owner has ended, or is elsewhere."
@@ -141,8 +175,12 @@ class RayTransport(OnPremTransport):
 
     async def close(self) -> None:
         await super().close()
-        self._actors.clear()
-        self._starts.clear()
+        self._workers.clear()
+        if self._reservation is not None:
+            import ray
+
+            await _on_ray_thread(ray.util.remove_placement_group, self._reservation)
+            self._reservation = None
         disconnecting = _on_ray_thread(self._connection.close)
         if self._connected:  # otherwise `ray.init` may still be stuck on an address that does not answer
             await disconnecting

@@ -4,7 +4,7 @@ A batch travels ragged, with each shared prefix once and runs of equal values on
 """
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ ENGINE_KEYS = (
     "lora",
     "dtype",
     "device",
+    "colocate",
     "max_seq_len",
     "max_tokens_per_micro_batch",
     "activation_checkpointing",
@@ -122,9 +123,7 @@ def _unpack_sequences(packed: Mapping[str, Any], capabilities: Capabilities) -> 
     for prompt, (index, max_tokens, seed) in zip(prompts, packed["rows"], strict=True):
         params = SamplingParams(**packed["params"][index] | {"n": 1, "max_tokens": max_tokens, "seed": None})
         (checked,) = sequence_requests([prompt], params, capabilities)
-        sequences.append(
-            SequenceRequest(prompt, params, checked.max_tokens, None if seed is None else abs(int(seed)))
-        )
+        sequences.append(replace(checked, seed=None if seed is None else abs(int(seed))))
     return sequences
 
 

@@ -247,7 +247,7 @@ def test_verls_own_remote_backend_trainer_gives_the_same_weights(run, cortex_ser
     for name, checkout in (("released", False), ("checkout", True)):
         result, _ = run(*common, f"trainer.default_local_dir={name}", checkout=checkout)
         assert result.returncode == 0
-        assert ("custom_backend_module" in result.stdout) == checkout
+        assert ("'arctic_plugins.verl.trainer'" in result.stdout) == checkout
     final = [
         load_file(*(tmp_path / name).glob("global_step_2/actor/model-*")) for name in ("released", "checkout")
     ]

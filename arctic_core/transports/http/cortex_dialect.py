@@ -15,13 +15,20 @@ from arctic_core.errors import BackendError, OutcomeUnknownError, StateError, Un
 from arctic_core.function_loss import LINEAR_LOSS
 from arctic_core.jobs import Capabilities, Feature, JobHandles
 from arctic_core.losses import Loss
-from arctic_core.results import CheckpointResult, Generation, LossResult, StepResult, SyncResult
+from arctic_core.results import (
+    CheckpointResult,
+    Generation,
+    LossResult,
+    StepResult,
+    SyncResult,
+    combine_losses,
+)
 from arctic_core.samples import Floats, Sample
 from arctic_core.sampling import SequenceRequest
 from arctic_core.settings import Settings
 from arctic_core.transports.base import Op, Request
 from arctic_core.transports.http import lowering
-from arctic_core.transports.http.dialect import Dialect, combine
+from arctic_core.transports.http.dialect import Dialect
 from arctic_core.transports.http.remote_job import RemoteJob, WorkFailedError
 from arctic_core.transports.http.rest import LostReplyError
 from arctic_core.wire import frames
@@ -125,7 +132,7 @@ class CortexDialect(Dialect):
         if not parts:
             await self._add_zero_gradient()
             return LossResult(0.0, {"num_targets": 0.0})
-        return combine(
+        return combine_losses(
             [lowering.loss_result(await self.grpo(part, loss, temperature), loss, part) for part in parts]
         )
 

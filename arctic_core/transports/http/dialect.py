@@ -2,8 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,26 +12,15 @@ from arctic_core.config import ArcticRLClientConfig
 from arctic_core.errors import UnsupportedError
 from arctic_core.function_loss import LINEAR_LOSS, linearize_terms
 from arctic_core.jobs import JobHandles
-from arctic_core.losses import Loss, is_loss_metric
+from arctic_core.losses import Loss
 from arctic_core.plugins import losses
-from arctic_core.results import CheckpointResult, Generation, LossResult
+from arctic_core.results import CheckpointResult, Generation, LossResult, combine_losses
 from arctic_core.samples import Floats
 from arctic_core.sampling import SequenceRequest
 from arctic_core.transports.base import Op, Request
 from arctic_core.transports.http.remote_checkpoints import RemoteCheckpoints
 from arctic_core.transports.http.remote_job import RemoteJob
 from arctic_core.wire import native
-
-
-def combine(results: Sequence[LossResult]) -> LossResult:
-    """One result for a batch that went in several requests."""
-    total = sum(result.metrics["num_targets"] for result in results) or 1
-    sums: defaultdict[str, float] = defaultdict(float)
-    for result in results:
-        for name, value in result.metrics.items():
-            adds_up = is_loss_metric(name) or name.startswith("num_")
-            sums[name] += value if adds_up else value * (result.metrics["num_targets"] / total)
-    return LossResult(sum(result.loss for result in results), dict(sums))
 
 
 class Dialect(ABC):
@@ -145,7 +133,7 @@ class NativeDialect(Dialect):
     async def backward(self, job_id: str, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         parts = [part for part, _ in batch.parts(*self.generate_limits, padded=False)] or [loss.batch([])]
         bodies = [{"batch": part, "loss": loss, "temperature": temperature} for part in parts]
-        return combine([await self._run(Op.FORWARD_BACKWARD, job_id, body) for body in bodies])
+        return combine_losses([await self._run(Op.FORWARD_BACKWARD, job_id, body) for body in bodies])
 
     async def load(self, path: str | None, weights_only: bool) -> CheckpointResult:
         folder, pointer = self.checkpoints.find(path)

@@ -1,0 +1,159 @@
+"""Weights, gradients and optimizer state divided among workers by FSDP2."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from arctic_core.engine.devices import release_memory, working_memory
+from arctic_core.engine.model import CausalLM
+from arctic_core.engine.shards import Shards
+from arctic_core.errors import OtherWorkerError
+from arctic_core.samplers import WeightPiece
+
+T = TypeVar("T")
+
+
+class _Root(nn.Module):
+    """The engine leaves the model's own forward pass at the head, where FSDP would not see it end."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+class _AfterRollCall:
+    """One of FSDP's collectives, entered only when every worker is known to be about to."""
+
+    def __init__(self, roll_call: Callable[[], Any], collective: Callable[..., Any]) -> None:
+        self._roll_call, self._collective = roll_call, collective
+
+    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
+        self._roll_call()
+        return self._collective(output_tensor, input_tensor, **options)
+
+
+class FsdpShards(Shards):
+    """A worker that fails, as for lack of memory, says so at the next roll call. So no collective is left
+    half entered, the others stop too, and all keep their weights."""
+
+    def __init__(self, store: Any, rank: int, count: int, device: torch.device, timeout_s: float) -> None:
+        self.rank, self.count, self._device = rank, count, device
+        self._units: list[Any] = []
+        if device.type == "cuda":
+            torch.cuda.set_device(device)
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=count, timeout=timedelta(seconds=timeout_s)
+        )
+
+    def divide(self, model: CausalLM) -> None:
+        if model.head_kind == "replayed":  # a replay gathers every layer, and workers differ in how often
+            model.head_kind = "none"
+        mesh = init_device_mesh(self._device.type, (self.count,))
+        # A small model stays gathered through all of an op's micro-batches, which saves most of the traffic.
+        size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.module.parameters())
+        with self.together():
+            fits = size <= min(self.share(working_memory(self._device)))
+        layers = [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        units: list[Any] = [
+            fully_shard(layer, mesh=mesh, reshard_after_forward=True) for layer in reversed(layers)
+        ]
+        # The head is in the root, and runs after the root's forward pass.
+        self._root: Any = fully_shard(_Root(model.module), mesh=mesh, reshard_after_forward=False)
+        self._units = [*units, self._root]
+        for unit in self._units:
+            unit.set_custom_all_gather(_AfterRollCall(self.share, dist.all_gather_single))
+            unit.set_custom_reduce_scatter(_AfterRollCall(self.share, dist.reduce_scatter_single))
+            unit.set_gradient_divide_factor(1.0)  # the loss's weights already hold its mean
+            unit.set_force_sum_reduction_for_comms(True)
+        self._root.set_reduce_scatter_unused_params(True)  # such as an expert that got no token here
+        self.keep_gathered(fits)
+        model.device = self._device
+        release_memory()
+
+    def keep_gathered(self, stays_whole: bool) -> None:
+        self._stays_whole = stays_whole
+        for layer in self._units[:-1]:
+            layer.set_reshard_after_forward(not stays_whole)
+        self._root.set_reshard_after_backward(not stays_whole)
+
+    def _roll_call(self, value: float, *, failed: bool) -> Tensor:
+        answers = torch.empty(self.count * 2, dtype=torch.float64)
+        dist.all_gather_single(answers, torch.tensor([value, failed], dtype=torch.float64))
+        return answers.view(self.count, 2)
+
+    def share(self, value: float = 0.0) -> list[float]:
+        values, failed = self._roll_call(value, failed=False).T.tolist()
+        if any(failed):
+            raise OtherWorkerError(f"Worker {failed.index(1)} failed.")
+        return list(values)
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        try:
+            yield
+            self.share()
+        except BaseException as error:
+            if not isinstance(error, OtherWorkerError):
+                with suppress(RuntimeError):  # the failure may be that a worker has died
+                    self._roll_call(0.0, failed=True)
+            if self._units:
+                self._forget_pass()
+            raise
+        finally:
+            for unit in self._units:
+                unit.reshard()
+
+    def _forget_pass(self) -> None:
+        for weight in self._root.parameters():
+            if not isinstance(weight, DTensor):  # gathered, with a gradient that was never reduced
+                weight.grad = None
+        self._root.reset_iter_state()
+
+    def from_first(self, value: T) -> T:
+        self.share()
+        box = [value]
+        dist.broadcast_object_list(box, device=torch.device("cpu"))
+        return box[0]
+
+    def run(self, forward: Callable[[], T], *, is_last: bool) -> T:
+        self._root.set_requires_gradient_sync(is_last or not self._stays_whole)
+        result: T = self._root(forward)
+        return result
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+    def _first_row(self, tensor: Tensor) -> int:
+        return self.rank * -(-len(tensor) // self.count)
+
+    def own_rows(self, whole: Tensor, like: Tensor) -> Tensor:
+        return whole[self._first_row(like) :][: len(like.to_local())] if isinstance(like, DTensor) else whole
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        self.share()
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+    def pieces(self, tensors: Mapping[str, Any]) -> list[WeightPiece]:
+        return [
+            WeightPiece(name, self._first_row(tensor), tensor.to_local())
+            if isinstance(tensor, DTensor)
+            else WeightPiece(name, 0, tensor)
+            for name, tensor in tensors.items()
+            if isinstance(tensor, DTensor) or self.rank == 0
+        ]
