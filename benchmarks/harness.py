@@ -1,6 +1,7 @@
 """Times contenders in turns, each in its own process, so that they share noise but not memory."""
 
 import multiprocessing
+import os
 import resource
 import statistics
 import time
@@ -8,6 +9,16 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any
+
+os.environ.update(
+    HF_HUB_DISABLE_TELEMETRY="1",
+    WANDB_MODE="disabled",
+    DO_NOT_TRACK="1",
+    TINKER_TELEMETRY="0",
+    RAY_ADDRESS="local",
+)
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 Contender = Callable[[Any, Callable[[], None]], None]
 """Sets itself up, then repeats a step for ever, calling its second argument before each."""
@@ -21,6 +32,24 @@ class Measurement:
     @property
     def median_s(self) -> float:
         return statistics.median(self.seconds)
+
+
+class Targets:
+    def __init__(self) -> None:
+        self._all_met = True
+
+    def _report(self, name: str, found: float, goal: str, met: bool) -> None:
+        self._all_met &= met
+        print(f"{name}: {found:.2f} (target {goal}: {'met' if met else 'MISSED'})", flush=True)
+
+    def at_least(self, name: str, found: float, goal: float) -> None:
+        self._report(name, found, f"{goal:g} or more", found >= goal)
+
+    def at_most(self, name: str, found: float, goal: float) -> None:
+        self._report(name, found, f"{goal:g} or less", found <= goal)
+
+    def exit(self) -> None:
+        raise SystemExit(not self._all_met)
 
 
 def _host(contender: Contender, work: Any, pipe: Connection) -> None:

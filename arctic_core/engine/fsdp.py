@@ -1,6 +1,6 @@
 """Weights, gradients and optimizer state divided among workers by FSDP2."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -47,6 +47,33 @@ class _AfterRollCall:
         return self._collective(output_tensor, input_tensor, **options)
 
 
+def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
+    others = [rank for rank in range(dist.get_world_size()) if rank != dist.get_rank()]
+    transfers: list[Any] = [dist.irecv(incoming[rank], rank) for rank in others]
+    transfers += [dist.isend(outgoing[rank], rank) for rank in others]
+    for transfer in transfers:
+        transfer.wait()
+
+
+def _gather_on_cpu(output: Tensor, own: Tensor, **_: Any) -> None:
+    """gloo's own two collectives take twice as long as these, because they copy through staging buffers."""
+    parts = output.chunk(dist.get_world_size())
+    if parts[dist.get_rank()].data_ptr() != own.data_ptr():
+        parts[dist.get_rank()].copy_(own)
+    _exchange([own] * len(parts), parts)
+
+
+def _reduce_on_cpu(output: Tensor, whole: Tensor, **_: Any) -> None:
+    parts = whole.chunk(dist.get_world_size())
+    received = [
+        part if rank == dist.get_rank() else torch.empty_like(part) for rank, part in enumerate(parts)
+    ]
+    _exchange(parts, received)
+    torch.add(received[0], received[1], out=output)
+    for part in received[2:]:
+        output += part
+
+
 class FsdpShards(Shards):
     """A worker that fails, as for lack of memory, says so at the next roll call. So no collective is left
     half entered, the others stop too, and all keep their weights."""
@@ -76,9 +103,12 @@ class FsdpShards(Shards):
         # The head is in the root, and runs after the root's forward pass.
         self._root: Any = fully_shard(_Root(model.module), mesh=mesh, reshard_after_forward=False)
         self._units = [*units, self._root]
+        on_cpu = self._device.type == "cpu"
+        gather: Any = _gather_on_cpu if on_cpu else dist.all_gather_single
+        reduce: Any = _reduce_on_cpu if on_cpu else dist.reduce_scatter_single
         for unit in self._units:
-            unit.set_custom_all_gather(_AfterRollCall(self.share, dist.all_gather_single))
-            unit.set_custom_reduce_scatter(_AfterRollCall(self.share, dist.reduce_scatter_single))
+            unit.set_custom_all_gather(_AfterRollCall(self.share, gather))
+            unit.set_custom_reduce_scatter(_AfterRollCall(self.share, reduce))
             unit.set_gradient_divide_factor(1.0)  # the loss's weights already hold its mean
             unit.set_force_sum_reduction_for_comms(True)
         self._root.set_reduce_scatter_unused_params(True)  # such as an expert that got no token here

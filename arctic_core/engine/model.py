@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -63,13 +64,18 @@ class CausalLM:
         self.cache_argument: str | None = None
         self.cache_bytes_per_token = 0
 
-    def tensors(self) -> dict[str, Tensor]:
-        """The weights and saved buffers by name, or the adapter's. A tied tensor is under its first name."""
+    @cached_property
+    def _named_tensors(self) -> dict[str, Tensor]:
+        """First read once the model is divided, after which its tensors are only changed in place."""
         unique: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.module.state_dict(keep_vars=True).items():
             if self.adapter is None or lora.ADAPTER_MARK in name:
-                unique.setdefault(id(tensor), (name, tensor.detach()))
+                unique.setdefault(id(tensor), (name, tensor))
         return dict(unique.values())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights and saved buffers by name, or the adapter's. A tied tensor is under its first name."""
+        return {name: tensor.detach() for name, tensor in self._named_tensors.items()}
 
     def on_device(self, array: Any) -> Tensor:
         return to_device(array, self.device)

@@ -159,9 +159,9 @@ class Trainer(Scorer):
         self._outgoing = (buckets.plan(self.weights()["pieces"]), dtypes) if dtypes else ([], {})
         return self._shapes(), self.global_step, len(self._outgoing[0])
 
-    def bucket(self, index: int) -> buckets.Packed:
+    def bucket(self, index: int, slot: tuple[str, int] | None) -> buckets.Packed:
         planned, dtypes = self._outgoing
-        return buckets.pack(planned[index], dtypes)
+        return buckets.pack(planned[index], dtypes, slot)
 
     def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         return {

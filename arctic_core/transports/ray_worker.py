@@ -1,9 +1,14 @@
 """The Ray actor that hosts one worker. Rank 0 also takes its role's calls, and shares them out."""
 
 import asyncio
+import ipaddress
+import os
+import socket
 from collections import deque
 from collections.abc import Iterator
-from itertools import chain, zip_longest
+from concurrent.futures import Future, wait
+from functools import cached_property
+from itertools import chain, cycle, zip_longest
 from typing import Any
 
 from arctic_core.config import ArcticRLClientConfig
@@ -24,19 +29,17 @@ class RayWorker:
     """
 
     def __init__(self, role: Role, rank: int) -> None:
-        self._role, self._rank = role, rank
-        self._store: Any = None
-        self._buckets: dict[int, asyncio.Future[Any]] = {}
-
-    async def node(self) -> str:
         import ray
 
-        return str(ray.get_runtime_context().get_node_id())
+        self._role, self._rank = role, rank
+        self._store: Any = None
+        self._node = str(ray.get_runtime_context().get_node_id())
+
+    async def node(self) -> str:
+        return self._node
 
     async def open_store(self) -> tuple[str, int]:
         """Where the other ranks find this one. torch by itself would listen on every address."""
-        import socket
-
         import ray
         from torch.distributed import TCPStore
 
@@ -62,7 +65,7 @@ class RayWorker:
             from arctic_core.engine.fsdp import FsdpShards
 
             assert store is not None
-            keep_gloo_on(store[0])
+            _keep_gloo_on(store[0])
             timeout_s = max(config.startup_timeout_s, config.request_timeout_s)
             return FsdpShards(self._store or TCPStore(*store), self._rank, len(workers), device, timeout_s)
 
@@ -94,49 +97,36 @@ class RayWorker:
         """This worker's part of one."""
         try:
             if method == "sync":
-                arguments = {**arguments, "pieces": _pull(arguments["pieces"])}
-            elif method == "plan_sync":
-                self._buckets.clear()
+                arguments = {**arguments, "pieces": self._pull(arguments["pieces"])}
             return await asyncio.wrap_future(self._job.call(method, **arguments))
         except Exception as error:
             return portable(error)
 
-    async def bucket(self, index: int) -> Any:
-        """In Ray's object store, where replicas that keep pace share it. The list prevents a copy."""
-        import ray
+    async def bucket(self, index: int, node: str, slot: Any) -> Any:
+        return await self.work("bucket", {"index": index, "slot": slot if node == self._node else None})
 
-        async def put() -> Any:
-            pieces = await self.work("bucket", {"index": index})
-            return pieces if isinstance(pieces, Exception) else [await asyncio.to_thread(ray.put, pieces)]
+    @cached_property
+    def _slots(self) -> list[Any]:
+        from arctic_core.engine.buckets import Slot
 
-        if index not in self._buckets:
-            self._buckets[index] = asyncio.ensure_future(put())
-            self._buckets.pop(index - BUCKETS_IN_FLIGHT, None)
-        return await self._buckets[index]
+        return [Slot().address if hasattr(os, "memfd_create") else None for _ in range(BUCKETS_IN_FLIGHT)]
+
+    def _pull(self, sources: list[tuple[Any, int]]) -> Iterator[WeightPiece]:
+        """Each trainer's buckets, straight from that worker. This runs on the sampler's compute thread."""
+        by_worker = [[(worker, index) for index in range(count)] for worker, count in sources]
+        order = deque(each for each in chain.from_iterable(zip_longest(*by_worker)) if each)
+        slots, asked = cycle(self._slots), deque[Future[Any]]()
+        try:
+            while order or asked:
+                while order and len(asked) < BUCKETS_IN_FLIGHT:
+                    worker, index = order.popleft()
+                    asked.append(worker.bucket.remote(index, self._node, next(slots)).future())
+                yield from outcome(asked.popleft().result()).pieces()
+        finally:
+            wait(asked)  # so that nothing is written into a slot of the next sync
 
 
-def keep_gloo_on(host: str) -> None:
+def _keep_gloo_on(host: str) -> None:
     """gloo listens on the address of the machine's name, even in a Ray that is kept on loopback."""
-    import ipaddress
-    import os
-    import socket
-
     if ipaddress.ip_address(host).is_loopback:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))
-
-
-def _pull(sources: list[tuple[Any, int]]) -> Iterator[WeightPiece]:
-    """Each trainer's buckets, straight from that worker. This runs on the sampler's compute thread."""
-    import ray
-
-    from arctic_core.engine.buckets import unpack
-
-    by_worker = [[(worker, index) for index in range(count)] for worker, count in sources]
-    order = [each for each in chain.from_iterable(zip_longest(*by_worker)) if each]
-    asked: deque[Any] = deque()
-    while order or asked:
-        while order and len(asked) < BUCKETS_IN_FLIGHT:
-            worker, index = order.pop(0)
-            asked.append(worker.bucket.remote(index))
-        (stored,) = outcome(ray.get(asked.popleft()))
-        yield from unpack(ray.get(stored))
