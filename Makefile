@@ -8,7 +8,7 @@ RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 .PHONY: train test lint setup skyrl peers constraints
 
 train: setup
-	$(VENV)/bin/arctic-rl run verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
+	$(VENV)/bin/arctic-rl run --run-dir $(RUN_DIR) verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
 # verl and SkyRL cannot share an environment. Each runs the tests that it can.
 test: setup skyrl peers

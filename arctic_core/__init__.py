@@ -24,6 +24,7 @@ from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.plugins import Backend, Command, Framework, Sampler, hookimpl, register_plugin
+from arctic_core.progress import RunSummary, StepReport, report_config, report_notice
 from arctic_core.results import (
     CheckpointResult,
     ForwardResult,
@@ -36,7 +37,6 @@ from arctic_core.results import (
 from arctic_core.samplers import SamplerEngine, WeightPiece
 from arctic_core.samples import Sample
 from arctic_core.sampling import SamplingParams
-from arctic_core.summary import RunSummary
 from arctic_core.transports.base import Op, Request, Transport
 from arctic_core.transports.ray_cluster import existing_ray_address, usable_cores
 
@@ -81,6 +81,7 @@ __all__ = [
     "SamplingParams",
     "ServerState",
     "StateError",
+    "StepReport",
     "StepResult",
     "SyncResult",
     "Transport",
@@ -92,6 +93,8 @@ __all__ = [
     "existing_ray_address",
     "hookimpl",
     "register_plugin",
+    "report_config",
+    "report_notice",
     "scoring_features",
     "suggest",
     "usable_cores",

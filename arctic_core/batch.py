@@ -71,6 +71,12 @@ class Batch:
         return int(np.count_nonzero(self.loss_mask))
 
     @property
+    def num_unique_tokens(self) -> int:
+        """With each prefix that rows share counted once."""
+        rows = self.rows(self.token_ids)
+        return len(self.token_ids) - sum(shared_with_previous([rows[index] for index in prefix_order(rows)]))
+
+    @property
     def lengths(self) -> Ints:
         return np.diff(self.offsets)
 

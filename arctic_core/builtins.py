@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from arctic_core.cli import run, serve
+from arctic_core.cli import doctor, inventory, run, serve, service
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss, PPOLoss
 from arctic_core.plugins import Backend, Command, Sampler, hookimpl
@@ -39,8 +39,15 @@ def arctic_rl_samplers() -> list[Sampler]:
 @hookimpl
 def arctic_rl_commands() -> list[Command]:
     return [
-        Command("run", "print a recipe's stock framework command, and run it", run.add_arguments, run.run),
+        Command("run", "run a recipe", run.add_arguments, run.run),
         Command(
             "serve", "run our engine behind Cortex Training's REST API", serve.add_arguments, serve.serve
         ),
+        Command(
+            "doctor", "check the installation, a recipe and its backend", doctor.add_arguments, doctor.doctor
+        ),
+        Command(
+            "plugins", "list what the installed plugins provide", inventory.add_arguments, inventory.show
+        ),
+        *service.COMMANDS,
     ]

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from arctic_core.errors import ArcticError, BackendError, DeadlineError, StateError
 from arctic_core.futures import OpFuture, settled, spawn
+from arctic_core.progress import report_activity
 from arctic_core.results import Generation
 from arctic_core.sampling import SequenceRequest
 from arctic_core.transports.base import Op, Request, Transport
@@ -21,6 +22,15 @@ T = TypeVar("T")
 # A wave leaves once a window passes with no new call. The window is small beside one decoding step.
 GATHER_WINDOW_S = 0.002
 MAX_GATHER_WINDOWS = 50
+ACTIVITIES = {
+    Op.GENERATE: "Sampling",
+    Op.FORWARD: "Scoring",
+    Op.FORWARD_BACKWARD: "Training",
+    Op.SYNC_WEIGHTS: "Syncing the weights",
+    Op.SAVE_CHECKPOINT: "Saving",
+    Op.LOAD_CHECKPOINT: "Loading the checkpoint",
+    Op.EXPORT_HF: "Exporting",
+}
 
 
 @dataclass
@@ -96,6 +106,8 @@ class Dispatcher:
     async def send(self, op: Op, job_id: str, **body: Any) -> Any:
         if self._aborted:
             raise StateError(f"The client was shut down before {op} reached job {job_id}.")
+        if op in ACTIVITIES:
+            report_activity(ACTIVITIES[op])
         timeout_s = self._transport.config.request_timeout_s
         delivery = asyncio.ensure_future(self._transport.send(Request(op, job_id, body)))
         self._in_flight.add(delivery)

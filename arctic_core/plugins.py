@@ -54,6 +54,10 @@ class Framework:
     """Maps a recipe's settings and the user's `key=value` overrides to the framework's stock command."""
     starts_ray: bool = True
     """Whether that command starts a Ray of its own, which the launcher then keeps on loopback."""
+    client_config: Callable[[Mapping[str, Any], Sequence[str]], ArcticRLClientConfig] | None = None
+    """For `arctic-rl doctor`: from the same arguments as `command`, the config that the run would use."""
+    explain: Callable[[str], str] = str
+    """Improves the message with which a run has failed."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,7 @@ class Command:
 
     name: str
     help: str
-    add_arguments: Callable[[argparse.ArgumentParser], None]
+    add_arguments: Callable[[argparse.ArgumentParser], object]
     run: Callable[[argparse.Namespace], int]
 
 
@@ -121,7 +125,9 @@ def _register(manager: pluggy.PluginManager, name: str | None, load: Callable[[]
     except Exception as error:
         if plugin is not None and manager.is_registered(plugin):
             manager.unregister(plugin)
-        raise PluginError(f"Plugin {name or plugin!r} was refused: {error}") from error
+        raise PluginError(
+            f"Plugin {name or plugin!r} was refused: {error} Upgrade or uninstall it."
+        ) from error
 
 
 @cache
@@ -174,3 +180,20 @@ def frameworks() -> dict[str, Framework]:
 
 def commands() -> dict[str, Command]:
     return _by_name(_manager().hook.arctic_rl_commands)
+
+
+def inventory() -> list[dict[str, str]]:
+    """Everything that the plugins provide, with where it comes from."""
+    kinds = {
+        "backend": "backends",
+        "framework": "frameworks",
+        "sampler": "samplers",
+        "loss": "losses",
+        "command": "commands",
+    }
+    return [
+        {"kind": kind, "name": item.name, "plugin": implementation.function.__module__}
+        for kind, hook in kinds.items()
+        for implementation in getattr(_manager().hook, f"arctic_rl_{hook}").get_hookimpls()
+        for item in implementation.function()
+    ]

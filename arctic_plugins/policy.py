@@ -1,7 +1,7 @@
 """What the adapters have in common on the training side."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -10,7 +10,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from arctic_core import ArcticRLClient, ConfigError, Feature, ForwardResult, LossResult, Sample, StepResult
+from arctic_core import (
+    ArcticRLClient,
+    Batch,
+    ConfigError,
+    Feature,
+    ForwardResult,
+    LossResult,
+    Sample,
+    StepResult,
+)
 
 
 def samples_from_tails(rows: Sequence[Any], **tails: Sequence[Any]) -> list[Sample]:
@@ -35,6 +44,13 @@ def rate_by_step(
     if not hasattr(built, "lr_lambdas"):
         raise ConfigError(f"The scheduler {type(built).__name__} depends on more than the step. Use another.")
     return lambda step: float(lr * built.lr_lambdas[0](step))
+
+
+def seconds_by_phase(timings: Mapping[str, float], names: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
+    """`names` gives the framework's timers in each phase. Its timer `step` covers all but validation."""
+    seconds = {phase: sum(timings.get(name, 0.0) for name in own) for phase, own in names.items()}
+    within_step = sum(seconds.values()) - seconds["validation"]
+    return seconds | {"other": max(0.0, timings.get("step", 0.0) - within_step)}
 
 
 def entropy_for_logging(scores: ForwardResult) -> list[NDArray[np.float32]]:
@@ -75,6 +91,13 @@ class Policy:
         """Accumulate the gradient of a framework's own loss function."""
         scores = self.score(samples, temperature)
         return self.client.fwd_bwd(samples, loss, temperature, entropy=entropy, scores=scores).result()
+
+    def shared_share(self, samples: Sequence[Sample]) -> float:
+        """The share of tokens that the backend saves because these rows have them in common."""
+        batch = Batch.of(samples)
+        return self.client.capabilities.shares_prompts * (
+            1 - batch.num_unique_tokens / max(1, len(batch.token_ids))
+        )
 
     def step(self, learning_rate: float) -> StepResult:
         self._scored.clear()

@@ -1,45 +1,62 @@
-"""The bundled tasks: where their problems come from and how replies are scored. No framework is involved."""
+"""Where a recipe's problems come from. No framework is involved."""
 
 import json
 import random
 import re
-from dataclasses import dataclass
-from decimal import Decimal
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
 from itertools import combinations_with_replacement
 from pathlib import Path
 from typing import Any
 
-from arctic_core import ConfigError
+from arctic_core import ConfigError, suggest
+from arctic_plugins.problem_files import read_rows
+from arctic_plugins.rewards import NUMBER, find_reward
 
 ARITHMETIC = "arithmetic"
 ARITHMETIC_INSTRUCTION = "Reply with only the number."
 NUM_HELD_OUT_PAIRS = 12
 REASONING_INSTRUCTION = "Work out the problem briefly, and end your reply with the answer as a number."
+HELD_OUT_SHARE, MAX_HELD_OUT = 0.1, 256
 
-# A minus sign counts only where it cannot be a subtraction or a hyphen.
-NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
+
+@dataclass(frozen=True)
+class Task:
+    """A recipe's `task` block."""
+
+    train: str | None = None
+    test: str | None = None
+    reward: str | None = None
+    instruction: str | None = None
+
+    @classmethod
+    def of(cls, block: Mapping[str, Any] | None) -> "Task":
+        known = [field.name for field in fields(cls)]
+        for key, value in (block or {}).items():
+            if key not in known:
+                raise ConfigError(f"The task block has no key {key!r}. {suggest(key, known)}")
+            if not isinstance(value, str | None):
+                raise ConfigError(f"task.{key}={value} must be one piece of text. Put it in quotes.")
+        values = dict(block or {})
+        if values.get("reward"):  # rewards are computed in other processes, which may start elsewhere
+            values["reward"] = str(Path(values["reward"]).expanduser().absolute())
+            find_reward(values["reward"])
+        return cls(**values)
 
 
 @dataclass(frozen=True)
 class Problem:
-    instruction: str
+    instruction: str | None
     question: str
     answer: str
+    history: tuple[dict[str, str], ...] = ()
+    """The messages before the question, where the prompt is a conversation."""
 
     @property
     def messages(self) -> list[dict[str, str]]:
-        return [{"role": "system", "content": self.instruction}, {"role": "user", "content": self.question}]
-
-
-def last_number(text: str) -> Decimal | None:
-    found = NUMBER.findall(text)
-    return Decimal(found[-1].replace(",", "")) if found else None
-
-
-def score(reply: str, answer: str) -> float:
-    """1 if the reply's last number is the answer, else 0."""
-    number = last_number(reply)
-    return float(number is not None and number == last_number(answer))
+        has_own = any(message["role"] == "system" for message in self.history)
+        system = [{"role": "system", "content": self.instruction}] if self.instruction and not has_own else []
+        return [*system, *self.history, {"role": "user", "content": self.question}]
 
 
 def arithmetic(split: str) -> list[Problem]:
@@ -55,21 +72,42 @@ def arithmetic(split: str) -> list[Problem]:
     return [Problem(ARITHMETIC_INSTRUCTION, f"What is {a} + {b}?", str(a + b)) for a, b in ordered]
 
 
-def load_problems(source: str) -> list[Problem]:
-    """From `arithmetic:SPLIT`, `OWNER/DATASET[:CONFIG]:SPLIT` on the hub, or a file like GSM8K's.
+def load_problems(source: str, task: Task = Task()) -> list[Problem]:
+    """From `arithmetic:SPLIT`, `task:SPLIT`, `OWNER/DATASET[:CONFIG]:SPLIT` on the hub, or a file.
 
     Any of them may end in `[:N]`, for the first N problems.
     """
     if first := re.fullmatch(r"(.*)\[:(\d+)\]", source):
-        return load_problems(first[1])[: int(first[2])]
+        return load_problems(first[1], task)[: int(first[2])]
     name, *selectors = source.split(":")
     if name == ARITHMETIC:
         return arithmetic(":".join(selectors))
+    if source in ("task:train", "task:test"):
+        return _own_split(task, selectors[0])
     path = Path(source).expanduser()
-    rows = _read_hub(name, selectors) if selectors and not path.exists() else _read_file(path)
-    if not rows:
+    rows = _read_hub(name, selectors) if selectors and not path.exists() else read_rows(path)
+    problems = [_problem(f"Row {number} of {source}", row, task) for number, row in enumerate(rows, 1)]
+    if not any(problems):
         raise ConfigError(f"{source} holds no problems.")
-    return [_problem(source, number, row) for number, row in enumerate(rows, 1)]
+    return [problem for problem in problems if problem]
+
+
+def check_sources(sources: str | Sequence[str], block: Mapping[str, Any] | None) -> None:
+    task = Task.of(block)
+    for source in [sources] if isinstance(sources, str) else sources:
+        load_problems(source, task)
+
+
+def _own_split(task: Task, split: str) -> list[Problem]:
+    if not task.train or task.train.startswith("task:") or (task.test or "").startswith("task:"):
+        raise ConfigError("Name your file of prompts, as in task.train=problems.csv.")
+    if task.test:
+        return load_problems(task.train if split == "train" else task.test, task)
+    problems = load_problems(task.train, task)
+    questions = sorted({problem.question for problem in problems})
+    count = max(1, min(MAX_HELD_OUT, round(HELD_OUT_SHARE * len(questions))))
+    held_out = set(random.Random(0).sample(questions, count))
+    return [problem for problem in problems if (problem.question in held_out) == (split == "test")]
 
 
 def _read_hub(name: str, selectors: list[str]) -> list[dict[str, Any]]:
@@ -84,43 +122,50 @@ def _read_hub(name: str, selectors: list[str]) -> list[dict[str, Any]]:
         ) from error
 
 
-def _read_file(path: Path) -> list[dict[str, Any]]:
-    try:
-        match path.suffix.lower():
-            case ".parquet":
-                from pyarrow import parquet
-
-                return list(parquet.read_table(path).to_pylist())
-            case ".json":
-                if not isinstance(rows := json.loads(path.read_bytes()), list):
-                    raise ValueError("it must hold a list of objects")
-                return rows
-            case ".jsonl":
-                with path.open(encoding="utf-8-sig") as lines:
-                    return [_json_line(number, line) for number, line in enumerate(lines, 1) if line.strip()]
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"Cannot read the data file {path}: {error}") from error
-    raise ConfigError(f"The data file {path} must end in .jsonl, .json or .parquet.")
-
-
-def _json_line(number: int, line: str) -> Any:
-    try:
-        return json.loads(line)
-    except ValueError as error:
-        raise ValueError(f"line {number} is not one JSON object ({error})") from error
-
-
-def _problem(source: str, number: int, row: Any) -> Problem:
-    cells = {str(key).strip().lower(): value for key, value in row.items()} if isinstance(row, dict) else {}
+def _problem(where: str, row: Any, task: Task) -> Problem | None:
+    """None for a blank row."""
+    cells = (
+        {str(key).strip().lower(): value for key, value in row.items()}
+        if isinstance(row, dict)
+        else {"": row}
+    )
+    has_answers = "answer" in cells
     cells = {key: value for key, value in cells.items() if value is not None and str(value).strip()}
-    question, solution = cells.get("question"), cells.get("answer")
-    if not isinstance(question, str) or solution is None:
+    if not cells:
+        return None
+    prompt, answer = cells.get("question", cells.get("prompt")), cells.get("answer")
+    if prompt is None or (answer is None and (has_answers or not task.reward)):
         raise ConfigError(
-            f"Row {number} of {source} needs a 'question' and an 'answer'; it has {sorted(cells)}. "
-            "For a file in the framework's own format, use the framework's own data loader."
+            f"{where} needs a 'question' and an 'answer'; it has {sorted(cells)}. The first may be called "
+            "'prompt'. For a file in the framework's own format, use the framework's own data loader."
         )
+    *history, question = _conversation(where, prompt)
+    text = (
+        answer.strip()
+        if isinstance(answer, str)
+        else ""
+        if answer is None
+        else json.dumps(answer, default=str)
+    )
+    if task.reward:
+        return Problem(task.instruction, question["content"], text, tuple(history))
     # GSM8K gives a worked solution, with the answer after "####".
-    answer = str(solution).rpartition("####")[2].strip()
-    if not NUMBER.fullmatch(answer):
-        raise ConfigError(f"Row {number} of {source} has the answer {answer[-60:]!r}, which is not a number.")
-    return Problem(REASONING_INSTRUCTION, question.strip(), answer)
+    text = text.rpartition("####")[2].strip()
+    if not NUMBER.fullmatch(text):
+        raise ConfigError(
+            f"{where} has the answer {text[-60:]!r}, which is not a number. Give a task.reward function."
+        )
+    instruction = REASONING_INSTRUCTION if task.instruction is None else task.instruction
+    return Problem(instruction, question["content"], text, tuple(history))
+
+
+def _conversation(where: str, prompt: Any) -> list[dict[str, str]]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt.strip()}]
+    is_messages = isinstance(prompt, list) and all(
+        isinstance(each, dict) and isinstance(each.get("role"), str) and isinstance(each.get("content"), str)
+        for each in prompt
+    )
+    if not (is_messages and prompt and prompt[-1]["role"] == "user"):
+        raise ConfigError(f"{where} has a prompt that is neither text nor messages that end with the user's.")
+    return [{"role": each["role"], "content": each["content"]} for each in prompt]

@@ -1,3 +1,4 @@
+import json
 import shlex
 import sys
 
@@ -14,6 +15,16 @@ data:
   +apply_chat_template_kwargs: {think: false}
 trainer:
   lr: 1.0e-5
+"""
+FAILING_RUN = """
+from arctic_core import StepReport
+print("noise".upper())
+report = StepReport(step=1, total_steps=2, reward=0.5, grad_norm=float("nan"), seconds={"sampling": 3})
+report.publish({"x": "y"})
+print("Traceback (most recent call last):")
+print("KeyError: " + chr(27) + "]0;title" + chr(7))
+print("(Actor pid=1) bye")
+raise SystemExit(7)
 """
 
 
@@ -93,7 +104,7 @@ def test_mistakes_are_named(content, arguments, message, tmp_path, capsys):
     assert message in capsys.readouterr().err
 
 
-def test_the_frameworks_exit_status_is_passed_on(tmp_path):
+def test_a_failure_shows_its_cause_and_status_but_not_the_log(tmp_path, capsys):
     class Plugin:
         @hookimpl
         def arctic_rl_frameworks(self):
@@ -101,9 +112,20 @@ def test_the_frameworks_exit_status_is_passed_on(tmp_path):
                 Framework("exits", tmp_path, lambda settings, _: [sys.executable, "-c", settings["code"]])
             ]
 
-    (tmp_path / "seven.yaml").write_text("framework: exits\ncode: raise SystemExit(7)")
+    (tmp_path / "seven.yaml").write_text(json.dumps({"framework": "exits", "code": FAILING_RUN}))
     unregister = register_plugin(Plugin())
     try:
-        assert main(["run", "exits/seven"]) == 7
+        assert main(["run", "--run-dir", str(tmp_path / "run"), "exits/seven"]) == 7
     finally:
         unregister()
+    shown = capsys.readouterr()
+    assert shown.err == "The run failed with status 7:\nKeyError: \\x1b]0;title\\x07\n\n"
+    assert "NOISE" not in shown.out
+    assert "NOISE" in (tmp_path / "run" / "log.txt").read_text()
+    assert shown.out.splitlines()[-3].split() == ["1/2", "0.500", "3.0", "s"]
+    assert (tmp_path / "run" / "plot.png").stat().st_size
+
+
+def test_a_misspelt_verl_key_gets_a_suggestion(capsys):
+    assert main(["doctor", "verl/arithmetic", "trainer.total_traning_steps=3"]) == 1
+    assert "Did you mean 'trainer.total_training_steps'?" in capsys.readouterr().out

@@ -1,11 +1,13 @@
 """The `arctic-rl` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 
-from arctic_core.errors import ArcticError
+from arctic_core.errors import ArcticError, ConfigError, PluginError
 from arctic_core.plugins import commands
+from arctic_core.terminal import as_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -19,5 +21,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         options = parser.parse_args(arguments)
         return int(options.handler(options))
     except ArcticError as error:
-        print(f"arctic-rl: {error}", file=sys.stderr)
-        return 2
+        print(f"arctic-rl: {as_text(error)}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError | PluginError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

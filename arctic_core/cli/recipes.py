@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -64,6 +65,23 @@ def load_recipe(name_or_path: str) -> Recipe:
             f"{file} needs a line such as 'framework: verl'; it has {name!r}. {suggest(name, known)}"
         )
     return Recipe(known[name], settings)
+
+
+def read_overrides(words: list[str]) -> dict[str, Any]:
+    """`a.b=1` as `{"a": {"b": 1}}`."""
+    settings: dict[str, Any] = {}
+    for word in words:
+        key, equals, text = word.partition("=")
+        *parents, name = key.split(".")
+        try:
+            if not equals:
+                raise TypeError("write key=value, without spaces")
+            reduce(lambda node, part: node.setdefault(part, {}), parents, settings)[name] = yaml.load(
+                text, _Loader
+            )
+        except (yaml.YAMLError, TypeError, AttributeError) as error:
+            raise ConfigError(f"Cannot read the setting {word!r}: {error}.") from None
+    return settings
 
 
 def _read(file: Path) -> dict[str, Any]:

@@ -1,26 +1,50 @@
-"""`arctic-rl run`: prints a framework's stock command for a recipe, and runs it."""
+"""`arctic-rl run`: runs a framework's stock command for a recipe, and shows its progress."""
 
 import argparse
+import importlib.util
 import os
 import shlex
 import signal
 import subprocess
-import tempfile
+import sys
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+from arctic_core.cli.follow import LOG, Follower, cause_of_failure
+from arctic_core.cli.plot import plot
 from arctic_core.cli.recipes import load_recipe
 from arctic_core.errors import ConfigError
-from arctic_core.summary import SUMMARY_FILE_VARIABLE
+from arctic_core.progress import EVENTS, METRICS, RUN_FOLDER_VARIABLE
 from arctic_core.transports.ray_cluster import existing_ray_address, private_ray_environment
+
+UPDATE_INTERVAL_S = 0.25
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="print the command and stop")
+    parser.add_argument("--verbose", action="store_true", help="also show the framework's own log")
+    parser.add_argument(
+        "--run-dir", type=Path, help="for the log, metrics and plot (default: a new one in runs/)"
+    )
     parser.add_argument("recipe", help="a name such as verl/arithmetic, or the path of a yaml file")
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="in the framework's own syntax")
+
+
+def _new_run_folder(given: Path | None, recipe: str) -> Path:
+    stem = Path("runs", f"{Path(recipe).stem}-{time.strftime('%Y%m%d-%H%M%S')}")
+    folder = given or next(each for n in count() if not (each := Path(f"{stem}-{n}") if n else stem).exists())
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in (EVENTS, METRICS, LOG):
+            (folder / name).touch(0o600, exist_ok=False)  # frameworks log their whole config
+    except FileExistsError:
+        raise ConfigError(f"{folder} holds another run's files. Give a new --run-dir.") from None
+    except OSError as error:
+        raise ConfigError(f"Cannot write to {folder}: {error}. Give another --run-dir.") from error
+    return folder
 
 
 def run(options: argparse.Namespace) -> int:
@@ -29,35 +53,47 @@ def run(options: argparse.Namespace) -> int:
             raise ConfigError(f"The override {override!r} has no value. Write key=value, without spaces.")
     recipe = load_recipe(options.recipe)
     command = recipe.framework.command(recipe.settings, options.overrides)
-    print(shlex.join(command[:3]), *map(shlex.quote, command[3:]), sep=" \\\n    ", flush=True)
     if options.dry_run:
+        print(shlex.join(command[:3]), *map(shlex.quote, command[3:]), sep=" \\\n    ")
         return 0
 
-    started = time.monotonic()
+    folder, started = _new_run_folder(options.run_dir, options.recipe), time.monotonic()
+    print(shlex.join(command), f"\nThe full log is in {folder / LOG}", sep="\n", flush=True)
+    follower = Follower(folder, shows_log=options.verbose)
     starts_ray = recipe.framework.starts_ray and not existing_ray_address()
     ray_variables: Any = private_ray_environment() if starts_ray else nullcontext({})
-    with tempfile.TemporaryDirectory(prefix="arctic-run-") as scratch, ray_variables as for_ray:
-        summary = Path(scratch, "summary.txt")
-        status = _wait_for(command, os.environ | for_ray | {SUMMARY_FILE_VARIABLE: str(summary)})
-        if summary.exists():
-            print(
-                f"\n{summary.read_text(encoding='utf-8')}",
-                f"Total time:       {time.monotonic() - started:.0f} s",
-                sep="\n",
-            )
+    with ray_variables as for_ray, (folder / LOG).open("ab") as log:
+        own = {RUN_FOLDER_VARIABLE: str(folder.absolute()), "PYTHONUNBUFFERED": "1"}
+        with subprocess.Popen(command, env=os.environ | for_ray | own, stdout=log, stderr=log) as process:
+            status = _wait_for(process, follower)
+    follower.finish()
+    (folder / EVENTS).unlink()
+    if follower.steps and importlib.util.find_spec("matplotlib"):
+        plot(follower.steps, folder / "plot.png")
+    if follower.summary:
+        print(follower.summary, f"Total time:       {time.monotonic() - started:.0f} s", sep="\n")
+    if status == 128 + signal.SIGINT:
+        print("The run was interrupted.", file=sys.stderr)
+    elif status:
+        cause = recipe.framework.explain(cause_of_failure(folder / LOG))
+        print(f"The run failed with status {status}:\n{cause}\n", file=sys.stderr)
+    print(f"Metrics and log:  {folder}")
     return status
 
 
-def _wait_for(command: list[str], environment: dict[str, str]) -> int:
-    with subprocess.Popen(command, env=environment) as process:
-        # A terminal sends Ctrl-C to the child as well, which then needs time to release its jobs.
-        before = {
-            signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-            signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),
-        }
-        try:
-            status = process.wait()
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
-    return status if status >= 0 else 128 - status
+def _wait_for(process: subprocess.Popen[bytes], follower: Follower) -> int:
+    # A terminal sends Ctrl-C to the child as well, which then needs time to release its jobs.
+    before = {
+        signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),
+    }
+    try:
+        while process.poll() is None:
+            with suppress(BrokenPipeError):  # the run must outlive whatever was reading us
+                follower.update()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(UPDATE_INTERVAL_S)
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    return process.returncode if process.returncode >= 0 else 128 - process.returncode

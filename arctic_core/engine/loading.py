@@ -1,5 +1,7 @@
 """Loads a stock transformers model and reads the facts that the engine needs from its config."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,24 +15,34 @@ from arctic_core.errors import ModelError
 DEFAULT_MAX_SEQ_LEN = 8192
 
 
-def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
-    name, trusted = config.model_name, config.trust_remote_code
+@contextmanager
+def _naming_the_model(config: ArcticRLClientConfig) -> Iterator[None]:
     try:
-        architecture = AutoConfig.from_pretrained(name, trust_remote_code=trusted)
-        # transformers' SDPA path silently leaves out the cap on attention scores.
-        capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+        yield
+    except Exception as error:
+        raise ModelError(
+            f"Cannot load model_name={config.model_name!r}. Give the Hugging Face id or folder of a causal "
+            f"language model. transformers said: {error}"
+        ) from error
+
+
+def load_architecture(config: ArcticRLClientConfig) -> Any:
+    with _naming_the_model(config):
+        return AutoConfig.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+
+
+def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
+    name = config.model_name
+    # transformers' SDPA path silently leaves out the cap on attention scores.
+    capped = getattr(load_architecture(config).get_text_config(), "attn_logit_softcapping", None)
+    with _naming_the_model(config):
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype,
-            trust_remote_code=trusted,
+            trust_remote_code=config.trust_remote_code,
             attn_implementation="eager" if capped else None,
             output_loading_info=True,
         )
-    except Exception as error:
-        raise ModelError(
-            f"Cannot load model_name={name!r}. Give the Hugging Face id or folder of a causal language "
-            f"model. transformers said: {error}"
-        ) from error
     module, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(

@@ -54,6 +54,10 @@ class Transport(ABC):
     async def attach(self, state: ServerState) -> None:
         """Connect to jobs that another client owns."""
 
+    async def preflight(self) -> str:
+        """Raise what `create_jobs` would, as far as that shows without a job, or else say what was found."""
+        return "it has no checks of its own"
+
     async def share(self) -> None:  # noqa: B027 (most transports are reachable from the start)
         """Make the jobs reachable from other processes, before their state is handed out."""
 

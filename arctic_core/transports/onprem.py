@@ -12,6 +12,7 @@ from arctic_core.config import ArcticRLClientConfig
 from arctic_core.errors import CheckpointError, ConfigError, StateError, WorkerDiedError
 from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
 from arctic_core.plugins import find_sampler
+from arctic_core.progress import report_activity
 from arctic_core.results import CheckpointResult, SyncResult, WeightNorms
 from arctic_core.transports.base import Op, Request, Transport
 
@@ -63,10 +64,22 @@ class OnPremTransport(Transport):
         borrows = self.config.lora and self.config.training_gpus
         return [role for role in self.config.roles if not (borrows and role is Role.LOG_PROB)]
 
+    async def preflight(self) -> str:
+        def check() -> str:
+            from arctic_core.engine import loading
+            from arctic_core.engine.devices import pick_device
+
+            loading.max_seq_len(self.config, loading.load_architecture(self.config).get_text_config())
+            devices = {str(pick_device(self.config, slot)) for slot in range(len(self._hosted_roles))}
+            return f"the model is there, and would run on {', '.join(sorted(devices))}"
+
+        return await asyncio.to_thread(check)
+
     async def create_jobs(self) -> ServerState:
         suffix = uuid.uuid4().hex[:12]
         self.jobs = JobHandles(**{role: f"{role}-{suffix}" for role in self.config.roles})
         address = await self._prepare()
+        report_activity(f"Loading {self.config.model_name}", is_startup=True)
         for role in self._hosted_roles:
             self._owned.append(role)
             await self._start(role)

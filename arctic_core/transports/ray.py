@@ -15,7 +15,7 @@ from arctic_core.errors import BackendError, WorkerDiedError
 from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Role, ServerState
 from arctic_core.transports.onprem import OnPremTransport
-from arctic_core.transports.ray_cluster import ray_connection
+from arctic_core.transports.ray_cluster import existing_ray_address, ray_connection, usable_cores
 from arctic_core.transports.ray_groups import all_replies, outcome, reply_of
 from arctic_core.transports.ray_placement import Placement, place
 from arctic_core.transports.ray_worker import RayWorker
@@ -25,6 +25,7 @@ NAMESPACE = "arctic-rl"
 MAX_CONCURRENT_CALLS = 100_000
 # Ray's count of free GPUs lags behind a client that has just ended.
 FREE_GPUS_WAIT_S = 3
+CONNECT_TIMEOUT_S = 20
 
 
 @cache
@@ -76,6 +77,25 @@ class RayTransport(OnPremTransport):
         self._placement = await self._place()
         self._reservation = ray.util.placement_group(self._placement.bundles, self._placement.strategy)
         return {"ray": ray.get_runtime_context().gcs_address}
+
+    async def preflight(self) -> str:
+        if (address := existing_ray_address()) is None:
+            found = await super().preflight()
+            import torch
+
+            resources = {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
+            place(self.config, self._hosted_roles, resources, resources)
+            return f"{found}, in a private Ray"
+        try:
+            await asyncio.wait_for(self._connect(address), CONNECT_TIMEOUT_S)
+            placement = await self._place()
+        except (TimeoutError, OSError) as error:
+            raise BackendError(
+                f"Cannot reach Ray at {address}. Start it, or unset RAY_ADDRESS. {error}"
+            ) from error
+        finally:
+            await self.close()
+        return f"Ray at {address} has room, on {len(placement.bundles) if placement.uses_gpus else 'no'} GPUs"
 
     async def _place(self) -> Placement:
         import ray

@@ -1,5 +1,6 @@
 """Finds a Ray cluster, or starts a private one."""
 
+import importlib.util
 import json
 import logging
 import os
@@ -32,6 +33,8 @@ def in_ray_worker() -> bool:
 
 def existing_ray_address() -> str | None:
     """The cluster that a plain `ray.init()` would join: `RAY_ADDRESS`, or one from `ray start`."""
+    if os.environ.get("RAY_ADDRESS") == "local" or importlib.util.find_spec("ray") is None:
+        return None
     from ray._private.utils import read_ray_address
 
     address: str | None = os.environ.get("RAY_ADDRESS") or read_ray_address()
@@ -80,7 +83,7 @@ def _start_private_ray() -> None:
     allowed_clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
     _connection.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", allowed_clusters)
     with _environment(_connection.enter_context(private_ray_environment())):
-        ray.init(address="local", include_dashboard=False, logging_level=logging.WARNING)
+        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
 
 
 @contextmanager

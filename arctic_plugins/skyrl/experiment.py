@@ -2,18 +2,20 @@
 
 import os
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampling_params_for_backend
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.entrypoints.main_base import BasePPOExp
 
-from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client
+from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client, report_config
 from arctic_plugins.policy import Policy
 from arctic_plugins.skyrl import settings
 from arctic_plugins.skyrl.inference import ArcticGenerator, ArcticInference
 from arctic_plugins.skyrl.problems import ENV_CLASS, ProblemDataset
 from arctic_plugins.skyrl.trainer import ArcticAsyncTrainer, ArcticTrainer
+from arctic_plugins.tasks import Task
 
 
 class ArcticExperiment(BasePPOExp):
@@ -27,7 +29,10 @@ class ArcticExperiment(BasePPOExp):
         super().__init__(cfg)
 
     def _dataset(self, key: str) -> PromptDataset:
-        kind = ProblemDataset if self.cfg.environment.env_class == ENV_CLASS else PromptDataset
+        is_ours = self.cfg.environment.env_class == ENV_CLASS
+        if not is_ours and any(self.cfg.task.values()):
+            raise ConfigError(f"The task block needs environment.env_class={ENV_CLASS}.")
+        kind = partial(ProblemDataset, task=Task.of(self.cfg.task)) if is_ours else PromptDataset
         try:
             return kind(settings.read(self.cfg, key), self.tokenizer, self.cfg.trainer.max_prompt_length, 0)
         except FileNotFoundError as error:
@@ -63,6 +68,7 @@ class ArcticExperiment(BasePPOExp):
         for folder in (cfg.trainer.export_path, cfg.trainer.ckpt_path):
             os.makedirs(folder, exist_ok=True)
         self.tracker = self.get_tracker()
+        report_config(self.get_cfg_as_str(cfg))
         if settings.has_separate_reference(cfg):
             alone = {"training_gpus": 0, "sampling_gpus": 0, "log_prob_gpus": self._config.log_prob_gpus or 1}
             reference = self._start(**alone, model_name=cfg.trainer.ref.model.path, lora=None, requires=())

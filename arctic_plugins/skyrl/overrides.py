@@ -1,4 +1,4 @@
-"""SkyRL's command line, with the `remote_backend` block added."""
+"""SkyRL's command line, with the `remote_backend` and `task` blocks added."""
 
 import json
 from collections.abc import Sequence
@@ -21,6 +21,7 @@ DEFAULTS = ["data.dataloader.num_workers=0"]
 @dataclass
 class ArcticSkyRLConfig(SkyRLTrainConfig):
     remote_backend: dict[str, Any] = field(default_factory=dict)
+    task: dict[str, Any] = field(default_factory=dict)
 
 
 def parse_overrides(arguments: Sequence[str]) -> ArcticSkyRLConfig:

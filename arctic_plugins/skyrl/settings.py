@@ -11,6 +11,7 @@ from transformers import AutoConfig, get_scheduler
 
 from arctic_core import ArcticRLClientConfig, ConfigError, Feature, InputError, scoring_features
 from arctic_plugins import block, vllm
+from arctic_plugins.notices import notify
 from arctic_plugins.policy import rate_by_step
 from arctic_plugins.skyrl.lora import target_modules
 
@@ -96,7 +97,7 @@ def prepare(cfg: Any) -> None:
 def fit_placement(cfg: Any) -> None:
     for key in PLACEMENT:
         if read(cfg, key) != 1:
-            logger.warning("%s=%s has no effect: remote_backend places the models.", key, read(cfg, key))
+            notify(logger, f"{key}={read(cfg, key)} has no effect: remote_backend places the models.")
             _write(cfg, key, 1)
     try:
         validate_cfg(cfg)
@@ -128,7 +129,7 @@ def client_config(cfg: Any, remote_backend: Mapping[str, Any]) -> ArcticRLClient
     trainer, engine, adam = cfg.trainer, cfg.generator.inference_engine, cfg.trainer.policy.optimizer_config
     from_vllm, ignored = vllm.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
     if ignored:
-        logger.warning("These have no effect, because the backend samples: %s.", ", ".join(ignored))
+        notify(logger, f"These have no effect: {', '.join(ignored)}.")
     wants_fp32 = read(cfg, "trainer.policy.fsdp_config.mixed_precision.param_dtype") == "fp32"
     derived = {
         "model_name": trainer.policy.model.path,

@@ -1,6 +1,5 @@
 """SkyRL's two trainers, with our dispatch in place of their workers. Their loops run unchanged."""
 
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -15,36 +14,14 @@ from skyrl.train.utils.trainer_utils import (
     list_checkpoint_dirs,
 )
 
-from arctic_core import ArcticRLClient, CheckpointError, RunSummary
+from arctic_core import ArcticRLClient, CheckpointError
 from arctic_plugins import adaptive_kl
 from arctic_plugins.policy import Policy
 from arctic_plugins.skyrl import settings
 from arctic_plugins.skyrl.dispatch import ArcticDispatch
+from arctic_plugins.skyrl.reporter import Reporter
 
 EPOCH_SEED_STRIDE = 1_000_003
-
-
-class _Summary(TrainingCallback):
-    def on_train_start(self, trainer: Any, callback_input: Any, control: Any) -> None:
-        self._first_step, self._started = callback_input.global_step, time.monotonic()
-        self._rewards: dict[int, float] = {}
-        self._checkpoint: str | None = None
-
-    def on_eval_end(self, trainer: Any, callback_input: Any, control: Any) -> None:
-        self._rewards[callback_input.global_step] = callback_input.metrics["eval/all/avg_score"]
-
-    def on_save(self, trainer: Any, callback_input: Any, control: Any) -> None:
-        self._checkpoint = str(Path(callback_input.ckpt_path).absolute())
-
-    def on_train_end(self, trainer: Any, callback_input: Any, control: Any) -> None:
-        RunSummary(
-            first_step=self._first_step,
-            last_step=callback_input.global_step,
-            duration_s=time.monotonic() - self._started,
-            reward_before=self._rewards.get(self._first_step),
-            reward_after=self._rewards.get(callback_input.global_step),
-            checkpoint=self._checkpoint,
-        ).publish()
 
 
 class _EpochOrder(TrainingCallback):
@@ -67,7 +44,7 @@ class ArcticTrainer(RayPPOTrainer):
         super().__init__(**keywords)
         self._policy, self._reference = policy, reference
         self._saved_kl_coef: float | None = None
-        self.add_callback(_Summary())
+        self.add_callback(Reporter())
         if not self.cfg.trainer.fully_async.enabled:  # which keeps its own record of the prompts used
             self.add_callback(_EpochOrder())
 

@@ -74,6 +74,10 @@ class Actor:
             ).items():
                 metrics[name].append(float(value))
         self._num_updates += 1
+        metrics["shared_tokens"] = [self._policy.shared_share(response_samples(data))]
+        if "rollout_log_probs" in data:
+            gaps = (data["old_log_probs"].values() - data["rollout_log_probs"].values()).abs()
+            metrics["logprob_gap"] = [float(gaps[data["loss_mask"].values().bool()].mean())]
         metrics["skipped_steps"] = [sum(metrics["skipped_steps"])]
         metrics["lr"] = [self._rate(self._num_updates)]  # the next one, as verl logs it
         metrics["mfu"] = [float("nan")]  # verl insists on the key, but the backend's peak rate is unknown

@@ -1,10 +1,10 @@
-"""The bundled tasks as verl's `data.custom_cls`."""
+"""The task's problems as verl's `data.custom_cls`."""
 
 import datasets
 import numpy as np
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
-from arctic_plugins.tasks import load_problems
+from arctic_plugins.tasks import Task, load_problems
 
 DATA_SOURCE = "problems"
 
@@ -16,7 +16,8 @@ class ProblemDataset(RLHFDataset):
         """`load_problems` fetches what it needs."""
 
     def _read_files_and_tokenize(self) -> None:
-        problems = [problem for source in self.data_files for problem in load_problems(source)]
+        task = Task.of(self.config.get("task"))
+        problems = [problem for source in self.data_files for problem in load_problems(source, task)]
         order = np.arange(len(problems))
         if 0 < self.max_samples < len(problems):
             order = np.random.default_rng(self.seed).permutation(order) if self.shuffle else order
@@ -26,7 +27,11 @@ class ProblemDataset(RLHFDataset):
                 self.prompt_key: problems[index].messages,
                 "data_source": DATA_SOURCE,
                 "reward_model": {"style": "rule", "ground_truth": problems[index].answer},
-                "extra_info": {"index": index},
+                "extra_info": {
+                    "index": index,
+                    "question": problems[index].question,
+                    "arctic_reward": task.reward or "",
+                },
             }
             for index in order.tolist()
         ]

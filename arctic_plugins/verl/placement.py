@@ -11,6 +11,7 @@ from verl.trainer.ppo import v1
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from arctic_core import ConfigError
+from arctic_plugins.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.register import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
 from arctic_plugins.verl.replica import ArcticReplica
@@ -23,7 +24,7 @@ logger = logging.getLogger(__name__)
 def fit_placement(config: DictConfig) -> None:
     for key, value in PLACEMENT.items():
         if (given := OmegaConf.select(config, key)) != value:
-            logger.warning("%s=%s has no effect: remote_backend places the models.", key, given)
+            notify(logger, f"{key}={given} has no effect: remote_backend places the models.")
             OmegaConf.update(config, key, value)
     needed = config.transfer_queue.backend.SimpleStorage.num_data_storage_units + RAY_CPUS_BESIDE_STORAGE
     if (found := ray.cluster_resources().get("CPU", 0)) < needed:

@@ -11,6 +11,7 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.utils import tensordict_utils as tu
 
+from arctic_plugins.notices import notify
 from arctic_plugins.verl.replica import PLACE
 
 logger = logging.getLogger(__name__)
@@ -63,7 +64,8 @@ class ArcticLoopWorker(_VerlWorker):
                 if attempt == len(RETRY_DELAYS_S):
                     failures.causes.append("".join(traceback.format_exception_only(error)).strip())
                     raise
-                logger.warning("A rollout failed and will be tried again: %r", error)
+                notify(logger, f"A rollout failed with {type(error).__name__}, and will be tried again.")
+                logger.info("The cause was:", exc_info=True)
                 failures.num_retries += 1
                 await asyncio.sleep(RETRY_DELAYS_S[attempt])
                 attempt += 1

@@ -10,6 +10,7 @@ from verl.utils.config import omega_conf_to_dataclass
 
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams, scoring_features
 from arctic_plugins import block, vllm
+from arctic_plugins.notices import notify
 from arctic_plugins.verl import old_keys
 
 logger = logging.getLogger(__name__)
@@ -134,7 +135,7 @@ def client_config(config: DictConfig) -> ArcticRLClientConfig:
     from_vllm, ignored_by_sampler = vllm.engine_settings("engine_kwargs.vllm", vllm_arguments)
     ignored += [key for key, default in IGNORED_BY_VERL.items() if OmegaConf.select(config, key) != default]
     if ignored or ignored_by_sampler:
-        logger.warning("These have no effect: %s.", ", ".join([*ignored, *ignored_by_sampler]))
+        notify(logger, f"These have no effect: {', '.join([*ignored, *ignored_by_sampler])}.")
     return block.client_config(chosen, _derived_settings(config) | from_vllm)
 
 

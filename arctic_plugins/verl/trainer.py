@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 import transfer_queue as tq
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import register_trainer
 from verl.utils import tensordict_utils as tu
 
-from arctic_core import BackendError, Role, RunSummary
+from arctic_core import BackendError, Role, RunSummary, StepReport, report_config
 from arctic_plugins import adaptive_kl
+from arctic_plugins.policy import seconds_by_phase
 from arctic_plugins.verl import estimators
 from arctic_plugins.verl.placement import ForwarderPools, base_trainer, fit_placement
 from arctic_plugins.verl.rollouts import ArcticLoopManager, Failures
@@ -23,6 +24,14 @@ from arctic_plugins.verl.settings import NAME, check_supported
 TRAINER_MODE = NAME
 # Only an agent loop manager of the user's own is polled. verl would wait two seconds.
 POLL_INTERVAL_S = 0.02
+PHASES = {
+    "sampling": ("gen",),
+    "scoring": ("old_log_prob", "ref"),
+    "training": ("update_actor",),
+    "sync": ("update_weights",),
+    "saving": ("save_checkpoint",),
+    "validation": ("testing",),
+}
 
 _Base: Any = base_trainer()
 
@@ -60,6 +69,8 @@ class ArcticTrainer(_Base):
 
     def fit(self, agent_loop_manager: Any) -> None:
         first_step, started = self.global_steps, time.monotonic()
+        self._first_step = first_step
+        report_config(OmegaConf.to_yaml(self.config))
         try:
             super().fit(agent_loop_manager)
         finally:
@@ -132,7 +143,25 @@ class ArcticTrainer(_Base):
         counts = self._check_rollouts("val", "validation")
         _, _, values_by_name, *_ = arguments
         self._rewards[self.global_steps] = statistics.fmean(values_by_name["reward"])
-        return counts | dict(super()._val_metrics_update(*arguments, **keywords))
+        metrics = counts | dict(super()._val_metrics_update(*arguments, **keywords))
+        if self.global_steps == self._first_step:
+            self._report(metrics, {})
+        return metrics
+
+    def _compute_metrics(self, batch: Any, metrics: dict[str, Any], timing_raw: Any, **keywords: Any) -> None:
+        super()._compute_metrics(batch, metrics, timing_raw, **keywords)
+        self._report(metrics, seconds_by_phase(timing_raw, PHASES))
+
+    def _report(self, metrics: dict[str, Any], seconds: dict[str, float]) -> None:
+        StepReport(
+            step=self.global_steps,
+            total_steps=self.total_training_steps,
+            reward=metrics.get("critic/score/mean"),
+            held_out_reward=self._rewards.get(self.global_steps),
+            kl=metrics.get("actor/kl_loss", metrics.get("actor/reward_kl_penalty")),
+            seconds=seconds,
+            **{name: metrics.get(f"actor/{name}") for name in ("grad_norm", "logprob_gap", "shared_tokens")},
+        ).publish(metrics)
 
     def _submit_batch_to_rollout(self, batch: TensorDict) -> Any:
         if self.config.algorithm.adv_estimator == "remax":

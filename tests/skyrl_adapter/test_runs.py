@@ -99,7 +99,13 @@ def test_the_command_resumes_in_a_new_process_on_cortex(
     train(*common, f"trainer.ckpt_path={tmp_path}/unbroken", f"trainer.export_path={tmp_path}/unbroken")
     before = set(cortex_server.board.jobs)
     train(*common, *on(cortex_server), "trainer.max_training_steps=1")
-    command = [Path(sys.executable).with_name("arctic-rl"), "run", "skyrl/gsm8k"]
+    command = [
+        Path(sys.executable).with_name("arctic-rl"),
+        "run",
+        "--run-dir",
+        tmp_path / "logs",
+        "skyrl/gsm8k",
+    ]
     recipes_own = (
         "trainer.policy.optimizer_config.lr=1e-3",
         "environment.env_class=vowels",

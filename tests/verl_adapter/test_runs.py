@@ -53,7 +53,7 @@ def run(tiny_model, tmp_path):
             *("trainer.logger=[console,file]", "trainer.test_freq=5", "trainer.save_freq=1"),
             *("actor_rollout_ref.actor.optim.lr=1e-3", "trainer.default_local_dir=run", *overrides),
         ]
-        command = [Path(sys.executable).with_name("arctic-rl"), "run", "verl/gsm8k", *settings]
+        command = [Path(sys.executable).with_name("arctic-rl"), "run", "--verbose", "verl/gsm8k", *settings]
         if OLD_MODULE.items() <= variables.items():
             recipe = load_recipe("verl/gsm8k")
             command = recipe.framework.command(recipe.settings, settings)
@@ -107,9 +107,17 @@ def test_gate_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_
     rewards = [unbroken[step]["val-core/problems/acc/mean@1"] for step in (0, 5)]
     assert re.fullmatch(
         r"Steps trained: +5\nHeld-out reward: +{:.3f} -> {:.3f}\n".format(*rewards)
-        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/unbroken/global_step_5\nTotal time: +\d+ s\n",
+        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/unbroken/global_step_5\n"
+        + r"Total time: +\d+ s\nMetrics and log: +runs/gsm8k-.*\n",
         result.stdout[result.stdout.rindex("Steps trained") :],
     )
+
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert {file.name for file in folder.iterdir()} == {"config.yaml", "log.txt", "metrics.jsonl", "plot.png"}
+    _, first, *_ = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    assert first["grad_norm"] == pytest.approx(unbroken[1]["actor/grad_norm"])
+    assert 0 < first["logprob_gap"] < 1e-4
+    assert first["shared_tokens"] > 0.7
 
     kill = ending_the_driver(signal.SIGKILL, cortex_server, once=tmp_path / "hanging")
     _, killed = run(*GATING_RUN, *on(cortex_server), reward="hangs_in_step_3", meanwhile=kill)
@@ -133,7 +141,10 @@ def test_rollouts_that_keep_failing_stop_the_run_with_their_cause(run):
     assert result.returncode != 0
     assert not metrics
     assert re.search(
-        r"Rollouts of train step 1 keep failing\. The cause: .*ZeroDivisionError", result.stdout, re.DOTALL
+        r"The run failed with status 1:\n"
+        r".*Rollouts of train step 1 keep failing\. The cause: .*ZeroDivisionError",
+        result.stdout,
+        re.DOTALL,
     )
 
 

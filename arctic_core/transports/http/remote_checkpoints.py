@@ -20,7 +20,7 @@ from arctic_core.settings import Settings
 from arctic_core.transports.http.endpoint import is_loopback
 from arctic_core.transports.http.lowering import number
 from arctic_core.transports.http.remote_job import RemoteJob
-from arctic_core.transports.http.rest import RefusedError, http_client
+from arctic_core.transports.http.rest import RefusedError, RestClient, http_client
 from arctic_core.wire.frames import parse_json
 
 POINTER = "arctic_remote_checkpoint.json"
@@ -131,7 +131,7 @@ class RemoteCheckpoints:
         with new_folder(path) as draft:
             pointer = await self.create("weights-only")
             try:
-                await self.download(pointer, draft)
+                await download(self._job.rest, pointer.route, draft)
             finally:
                 await self.discard(pointer)
             # Which of the two the service exports under LoRA is not documented.
@@ -153,15 +153,14 @@ class RemoteCheckpoints:
 
         compute_thread().submit(merge_adapter, self._config, folder).result()
 
-    async def download(self, pointer: Pointer, folder: Path) -> None:
-        for file in (await self._job.rest.call("POST", f"{pointer.route}:export")).get("files") or ():
-            target = (folder / file["filename"]).resolve()
-            if folder.resolve() not in target.parents:
-                raise CheckpointError(
-                    f"The service named a file outside the folder: {file['filename']!r:.200}."
-                )
-            target.parent.mkdir(parents=True, exist_ok=True)
-            await _fetch(file["url"], target, int(float(file.get("size_bytes", 0))))
+
+async def download(rest: RestClient, route: str, folder: Path) -> None:
+    for file in (await rest.call("POST", f"{route}:export")).get("files") or ():
+        target = (folder / file["filename"]).resolve()
+        if folder.resolve() not in target.parents:
+            raise CheckpointError(f"The service named a file outside the folder: {file['filename']!r:.200}.")
+        target.parent.mkdir(parents=True, exist_ok=True)
+        await _fetch(file["url"], target, int(float(file.get("size_bytes", 0))))
 
 
 async def _fetch(url: str, target: Path, size: int) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from urllib.parse import quote
 
 from arctic_core.errors import BackendError, WireError
+from arctic_core.progress import report_activity
 from arctic_core.transports.http.polling import PollSchedule
 from arctic_core.transports.http.rest import RefusedError, RestClient
 from arctic_core.wire import chunks, frames
@@ -23,6 +24,9 @@ TRANSIENT_REFUSAL_S = 5.0
 JOB_CHECK_INTERVAL_S = 5.0
 MAX_GROUP_RESTARTS = 3
 JOB_ENDED = {"failed", "cancelled", "canceled", "cancelling", "terminated", "done"}
+STARTING_STATES = dict.fromkeys(("pending", "placing"), "Waiting for GPUs") | {
+    "initializing": "Loading the model"
+}
 SUCCEEDED, FAILED = {"done", "completed", "succeeded"}, {"failed", "cancelled", "canceled"}
 
 
@@ -92,7 +96,12 @@ class RemoteJob:
 
     async def until_running(self) -> dict[str, Any]:
         started, polled_s = time.monotonic(), 0.0
-        while state_of(job := await self.describe(wait=True)) != "running":
+        report_activity(f"Created job {self.id}", is_startup=True)
+        reported = None
+        while (state := state_of(job := await self.describe(wait=True))) != "running":
+            if state != reported:
+                reported = state
+                report_activity(STARTING_STATES.get(state, f"The job is {state}"), is_startup=True)
             polled_s = await self._schedule.wait("start", started, polled_s)
         return job
 
@@ -133,7 +142,11 @@ class RemoteJob:
         options = {"params": {**(params or {}), **self._long_poll}, "check": _decode_chunk_events}
         for restarts_left in reversed(range(MAX_GROUP_RESTARTS + 1)):
             try:
-                replies = [await self.call("POST", route, body=piece, **options) for piece in pieces]
+                replies: list[dict[str, Any]] = []
+                for piece in pieces:
+                    if len(pieces) > 1:
+                        report_activity(f"Uploading part {len(replies) + 1} of {len(pieces)}")
+                    replies.append(await self.call("POST", route, body=piece, **options))
                 break
             except RefusedError as error:
                 if "chunk_group_restart_required" not in error.detail or not restarts_left:

@@ -5,10 +5,12 @@ import logging
 import uuid
 from contextlib import suppress
 from typing import Any
+from urllib.parse import urlsplit
 
 from arctic_core.config import ArcticRLClientConfig
 from arctic_core.errors import ArcticError, BackendError, ConfigError
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, require_features
+from arctic_core.progress import report_activity
 from arctic_core.transports.base import Op, Request, Transport
 from arctic_core.transports.http import job_spec, probes
 from arctic_core.transports.http.cortex_dialect import CortexDialect, Findings
@@ -56,17 +58,41 @@ class HttpTransport(Transport):
         self._watchdog: Watchdog | None = None
         self._keeping_alive: asyncio.Task[None] | None = None
 
+    async def _survey(self) -> tuple[RestClient, dict[str, Any], Capabilities | None, int | None]:
+        """The service's offer and, unless it is our own server, the model's limits."""
+        config = self.config
+        rest = self._rest = RestClient(find_endpoint(config))
+        hardware = {"hardware": config.cortex.hardware} if config.cortex.hardware else None
+        offer = await rest.call("GET", "/capacity", params=hardware)
+        if set(EXTENSIONS) <= set(offer.get("arctic_extensions", ())):
+            return rest, offer, None, None
+        job_spec.refuse_engine_settings(config)
+        require_features(config.features, set(Feature) - probes.NEVER)
+        if 0 < (most := float(offer.get("max_total_gpus", -1))) < self._num_gpus:
+            raise ConfigError(
+                f"The job needs {self._num_gpus} GPUs, and the account may use {most:g}. Ask for fewer."
+            )
+        return rest, offer, *await asyncio.to_thread(job_spec.model_limits, config)
+
+    @property
+    def _num_gpus(self) -> int:
+        return sum(map(self.config.num_workers, Role))
+
+    async def preflight(self) -> str:
+        try:
+            rest, offer, limits, _ = await self._survey()
+        finally:
+            await self.close()
+        kind = "an arctic-rl server" if limits is None else "the Cortex API"
+        access = "takes the token" if rest.endpoint.token_source else "answers"
+        free = f"; {float(offer['available_gpus']):g} GPUs are free" if "available_gpus" in offer else ""
+        where = urlsplit(rest.endpoint.url).netloc
+        return f"{kind} at {where} {access}; the job needs {self._num_gpus} GPUs{free}"
+
     async def create_jobs(self) -> ServerState:
         config = self.config
-        endpoint = find_endpoint(config)
-        rest = self._rest = RestClient(endpoint)
-        offer = await rest.call("GET", "/capacity")
-        extended = set(EXTENSIONS) <= set(offer.get("arctic_extensions", ()))
-        limits, position_limit = None, None
-        if not extended:
-            job_spec.refuse_engine_settings(config)
-            require_features(config.features, set(Feature) - probes.NEVER)
-            limits, position_limit = await asyncio.to_thread(job_spec.model_limits, config)
+        rest, offer, limits, position_limit = await self._survey()
+        endpoint, extended = rest.endpoint, limits is None
         max_seq_len = limits.max_seq_len if limits else config.max_seq_len or job_spec.DEFAULT_MAX_SEQ_LEN
         body = job_spec.job_body(config, str(uuid.uuid4()), max_seq_len, position_limit, extended=extended)
         job = await self._create(rest, body, extended=extended)
@@ -82,6 +108,7 @@ class HttpTransport(Transport):
             dialect = CortexDialect(
                 job, jobs, config, limits, Findings(num_ranks=max(1, config.training_gpus))
             )
+            report_activity("Checking the job's maths", is_startup=True)
             dialect.global_step, dialect.weight_version, dialect.shared = 0, 0, False
             capabilities = dialect.capabilities = limits.replace(features=await probes.Probes(dialect).run())
             address["findings"] = dialect.findings.model_dump_json()

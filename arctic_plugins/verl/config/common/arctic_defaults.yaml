@@ -1,4 +1,6 @@
 # verl's own keys, as the Arctic backend needs them.
+task: {train: null, test: null, reward: null, instruction: null}
+
 trainer:
   n_gpus_per_node: 1
   # verl reads this first, so that a setting that we refuse is reported before Ray starts.
@@ -21,6 +23,7 @@ actor_rollout_ref:
 
 # verl's default of eight of each helper hangs or crawls on a small machine.
 data:
+  task: ${task}
   dataloader_num_workers: 0
 reward:
   num_workers: "${arctic.helpers:}"
@@ -34,6 +37,7 @@ ray_kwargs:
     include_dashboard: false
     runtime_env:
       env_vars:
+        ARCTIC_RL_RUN_DIR: ${oc.env:ARCTIC_RL_RUN_DIR,""}
         # TransferQueue otherwise takes eight threads from the engine for each small copy.
         TQ_NUM_THREADS: "1"
         # The engine asks for huge pages too, but verl has made tensors by then.

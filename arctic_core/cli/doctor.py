@@ -1,0 +1,149 @@
+"""`arctic-rl doctor`: what would stop a run or make it wrong, and how to mend it."""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from typing import Literal
+
+from arctic_core import plugins
+from arctic_core.cli.recipes import load_recipe, read_overrides
+from arctic_core.config import ArcticRLClientConfig
+from arctic_core.errors import ArcticError, ConfigError
+from arctic_core.factory import create_arctic_rl_client
+from arctic_core.futures import spawn
+from arctic_core.live_check import LiveCheck, smallest_job
+from arctic_core.terminal import as_text, print_json
+
+DISTRIBUTION = "arctic-plugins"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LIVE_REMEDY = "Do not train on this backend until its operator has mended that."
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Literal["ok", "skipped", "failed"]
+    detail: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "words", nargs="*", metavar="RECIPE key=value", help="as for run; without a recipe, client settings"
+    )
+    parser.add_argument(
+        "--live", action="store_true", help="start the smallest job, check its maths, and cancel it"
+    )
+    parser.add_argument("--training-gpus", type=int, default=1, help="for --live (default: %(default)s)")
+    parser.add_argument("--json", action="store_true", help="for scripts")
+
+
+def _attempt(check: str, work: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", work())
+    except ArcticError as error:
+        return Finding(check, "failed", str(error))
+
+
+def _versions() -> str:
+    """Of what is installed among our own requirements. A framework's own adapter checks its extra."""
+    from packaging.requirements import Requirement
+
+    found, problems = {"Python": sys.version.split()[0], DISTRIBUTION: metadata.version(DISTRIBUTION)}, []
+    for requirement in map(Requirement, metadata.requires(DISTRIBUTION) or ()):
+        try:
+            version = metadata.version(requirement.name)
+        except metadata.PackageNotFoundError:
+            continue
+        if requirement.name in ("verl", "skyrl", "torch", "transformers", "ray"):
+            found[requirement.name] = version
+        if not requirement.specifier.contains(version, prereleases=True):
+            problems.append(
+                f"{requirement.name} is {version}. Install '{requirement.name}{requirement.specifier}'."
+            )
+    if problems:
+        raise ConfigError(" ".join(dict.fromkeys(problems)))
+    return ", ".join(f"{name} {version}" for name, version in found.items())
+
+
+def _no_clash() -> str:
+    try:
+        version = metadata.version("arctic-platform")
+    except metadata.PackageNotFoundError:
+        return "not installed"
+    raise ConfigError(
+        f"arctic-platform {version} is installed, and both it and {DISTRIBUTION} own the arctic_platform "
+        f"package. Uninstall both, then install {DISTRIBUTION} again."
+    )
+
+
+def _plugins() -> str:
+    listed = plugins.inventory()
+    return "; ".join(
+        f"{kind}s: {', '.join(row['name'] for row in listed if row['kind'] == kind)}"
+        for kind in ("backend", "framework")
+    )
+
+
+def _client_config(words: list[str], live: bool) -> ArcticRLClientConfig:
+    if not words or "=" in words[0]:
+        settings = read_overrides(words)
+        if live and settings.get("backend") == "cortex" and "model_name" not in settings:
+            raise ConfigError("Name a model that your account offers, as in model_name=Qwen/Qwen3-0.6B.")
+        protocol = {"comm_protocol": "http"} if settings.get("url") else {}
+        return ArcticRLClientConfig(**{"model_name": DEFAULT_MODEL} | protocol | settings)
+    recipe = load_recipe(words[0])
+    if recipe.framework.client_config is None:
+        raise ConfigError(f"The {recipe.framework.name} plugin cannot check a recipe. Give client settings.")
+    with redirect_stdout(io.StringIO()):  # frameworks print as they are imported
+        return recipe.framework.client_config(recipe.settings, words[1:])
+
+
+def _findings(options: argparse.Namespace) -> Iterator[Finding]:
+    yield _attempt("versions", _versions)
+    yield _attempt("plugins", _plugins)
+    yield _attempt("arctic-platform", _no_clash)
+    try:
+        config = _client_config(options.words, options.live)
+    except ArcticError as error:
+        yield Finding("settings", "failed", str(error))
+        return
+    workers = ", ".join(f"{config.num_workers(role)} {role}" for role in config.roles)
+    yield Finding("settings", "ok", f"{config.model_name} on {config.backend}; workers: {workers}")
+    yield (
+        backend := _attempt(
+            "backend", lambda: spawn(plugins.find_transport(config)(config).preflight()).result()
+        )
+    )
+    if options.live and backend.status == "ok":
+        yield from _live_findings(smallest_job(config, options.training_gpus))
+
+
+def _live_findings(config: ArcticRLClientConfig) -> Iterator[Finding]:
+    try:
+        client = create_arctic_rl_client(config)
+    except ArcticError as error:
+        yield Finding("job", "failed", str(error))
+        return
+    with client:
+        yield Finding("job", "ok", f"started {client.jobs.training}")
+        for name, passed, detail in LiveCheck(client).results():
+            if passed is False:
+                yield Finding(name, "failed", f"{detail.rstrip('.')}. {LIVE_REMEDY}")
+            else:
+                yield Finding(name, "ok" if passed else "skipped", detail)
+
+
+def doctor(options: argparse.Namespace) -> int:
+    findings = []
+    for finding in _findings(options):
+        findings.append(finding)
+        if not options.json:
+            status = finding.status.upper() if finding.status == "failed" else finding.status
+            print(f"{status:8}{finding.check:25}{as_text(finding.detail)}", flush=True)
+    if options.json:
+        print_json([asdict(finding) for finding in findings])
+    return int(any(finding.status == "failed" for finding in findings))
