@@ -4,6 +4,7 @@ import inspect
 import math
 import re
 import runpy
+import threading
 from collections.abc import Callable
 from decimal import Decimal
 from functools import cache
@@ -15,6 +16,8 @@ from arctic_core import ConfigError, LossError, suggest
 # A minus sign counts only where it cannot be a subtraction or a hyphen.
 NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?")
 DEFAULT_FUNCTION = "reward"
+
+_loading = threading.Lock()
 
 
 def last_number(text: str) -> Decimal | None:
@@ -28,9 +31,14 @@ def score(reply: str, answer: str) -> float:
     return float(number is not None and number == last_number(answer))
 
 
-@cache
 def find_reward(name: str | None) -> Callable[[str, str, str], float]:
     """From `FILE.py[:FUNCTION]`, as a function of the reply, the answer and the prompt."""
+    with _loading:  # a batch's rewards start at once, on threads, and the file must run only once
+        return _load(name)
+
+
+@cache
+def _load(name: str | None) -> Callable[[str, str, str], float]:
     if not name:
         return lambda reply, answer, _: score(reply, answer)
     file, _, function_name = name.partition(".py:")

@@ -181,3 +181,34 @@ def test_sleep_takes_the_memory_away_and_wake_changes_nothing(client, make_clien
         each.sync_weights()
     assert client.weight_norm().result().in_sync
     reference.assert_same_state(*map(reference.saved_state, (client, awake)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 4}}, {"dtype": "bfloat16"}], ids=str)
+def test_a_scoring_pass_is_reused_only_for_the_same_rows_and_weights(settings, make_client, monkeypatch):
+    from arctic_core.engine.model import CausalLM
+
+    scoring, plain = (make_client(log_prob_gpus=1, **settings) for _ in range(2))
+    samples, passes, compute = reference.grouped_samples(), [], CausalLM.hidden_states
+    monkeypatch.setattr(CausalLM, "hidden_states", lambda *arguments: passes.append(1) or compute(*arguments))
+
+    def num_training_passes(rows=samples, between=lambda: None):
+        scoring.fwd_no_grad(samples).result()
+        scoring.fwd_no_grad(samples, reference_model=True).result()
+        between()
+        passes.clear()
+        scoring.fwd_bwd(rows).result()
+        count = len(passes)
+        plain.fwd_bwd(rows)
+        assert scoring.step().result().grad_norm == plain.step().result().grad_norm
+        return count
+
+    def step_both():
+        for client in (scoring, plain):
+            client.fwd_bwd(samples[:2])
+            client.step().result()
+
+    assert [num_training_passes() for _ in range(3)] == [1, 0, 0]
+    assert num_training_passes(between=lambda: scoring.sleep_training().result()) == 1
+    assert num_training_passes(between=step_both) == 1
+    assert [num_training_passes(), num_training_passes(samples[1:])] == [1, 1]
+    reference.assert_same_state(reference.saved_state(scoring), reference.saved_state(plain))

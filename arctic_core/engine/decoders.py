@@ -119,7 +119,9 @@ class SharedDecoder(Decoder[Row]):
         for row in joining:
             if row.prompt_key not in self._prompts:
                 prompt = self._prompts[row.prompt_key] = CachedPrompt(row.prompt_key, row.prompt)
-                if self._cache is not None:  # the last token is run in any case, for its logits
+                if self._cache is not None:
+                    prompt.span = self._cache.whole_prompt(row.prompt)
+                    # Otherwise the last token is run in any case, for its logits.
                     prompt.source, prompt.num_known = self._cache.longest_prefix(row.prompt[:-1])
                 bank = self._prompt_banks[_prompt_capacity(row.prompt)]
                 places[prompt] = bank, len(bank.owners)
@@ -133,7 +135,11 @@ class SharedDecoder(Decoder[Row]):
         return torch.stack([row for row in logits if row is not None])
 
     def _prefill(self, places: dict[CachedPrompt, tuple[Bank[CachedPrompt], int]]) -> None:
-        prompts = list(places)
+        for prompt, (bank, slot) in places.items():
+            if prompt.span is not None:
+                bank.fill(slot, prompt.span)
+                prompt.next_logits = prompt.span.next_logits
+        prompts = [prompt for prompt in places if prompt.span is None]
         rows = [prompt.token_ids for prompt in prompts]
         for indices in self.model.micro_batches(
             rows, list(map(len, rows)), [each.num_known for each in prompts]
@@ -172,7 +178,7 @@ class SharedDecoder(Decoder[Row]):
         if prompt.span is None:
             bank = self._prompt_banks[_prompt_capacity(row.prompt)]
             layers = bank.copy_of(bank.owners.index(prompt), prompt.num_known, length)
-            prompt.span = Span(row.prompt, prompt.num_known, layers, prompt.source, is_reply=False)
+            prompt.span = Span(row.prompt, prompt.num_known, layers, prompt.source, False, prompt.next_logits)
         span = prompt.span
         if fed := row.token_ids[:-1]:
             layers = self._replies.copy_of(slot, 0, len(fed))

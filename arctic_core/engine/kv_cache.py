@@ -56,6 +56,13 @@ class Bank(Generic[Owner]):
     def copy_of(self, slot: int, start: int, end: int) -> list[list[Tensor]]:
         return [[storage[slot, :, start:end].clone() for storage in layer] for layer in self.layers]
 
+    def fill(self, slot: int, span: Span) -> None:
+        length = len(span.token_ids)
+        for index in range(len(span.layers)):
+            whole = [torch.cat(span.states(index, which, 0, length), dim=1)[None] for which in (0, 1)]
+            for storage, states in zip(self.layer(index, *whole), whole, strict=True):
+                storage[slot, :, :length] = states[0]
+
     def _blank(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.num_slots, like.shape[1], self.length, like.shape[3])
 

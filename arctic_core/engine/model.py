@@ -45,7 +45,7 @@ class CausalLM:
         self.config = config
         self.device = torch.device("cpu") if stays_on_host else device
         self.dtype = pick_dtype(config, device)
-        self._autocast = fp32_weights and self.dtype != torch.float32
+        self.uses_autocast = fp32_weights and self.dtype != torch.float32
         # Under LoRA only the adapter is trained, and peft keeps that in fp32.
         weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
         self.module = loading.load_module(config, weight_dtype)
@@ -163,4 +163,4 @@ class CausalLM:
         return self.run(**self.padded_inputs([forest.token_ids]))
 
     def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.dtype) if self._autocast else nullcontext()
+        return torch.autocast(self.device.type, self.dtype) if self.uses_autocast else nullcontext()

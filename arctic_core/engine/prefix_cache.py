@@ -24,6 +24,8 @@ class Span:
     """Per layer, keys and values of shape [heads, tokens, dim]."""
     parent: "Span | None"
     is_reply: bool
+    next_logits: Tensor | None = None
+    """Of a prompt, so that the same prompt again needs no pass and gets the same bits."""
 
     @cached_property
     def key(self) -> bytes:
@@ -71,13 +73,22 @@ class PrefixCache:
         self.add(span)
         return span, length
 
+    def whole_prompt(self, token_ids: Ints) -> Span | None:
+        key = token_ids.tobytes()
+        at = bisect_left(self._by_key, key, key=lambda span: span.key)
+        found = next((span for span in self._by_key[at : at + 1] if span.key == key), None)
+        if found is None or found.next_logits is None:
+            return None
+        self.add(found)
+        return found
+
     def add(self, newest: Span) -> None:
         for span in newest.lineage():
             if span in self._by_age:
                 del self._by_age[span]
             else:
                 insort(self._by_key, span, key=lambda each: each.key)
-                self._num_tokens += len(span.token_ids) - span.start
+                self._num_tokens += self._size(span)
             self._by_age[span] = None
 
     def trim(self, room: int) -> None:
@@ -86,4 +97,11 @@ class PrefixCache:
             del self._by_age[oldest]
             first_like = bisect_left(self._by_key, oldest.key, key=lambda span: span.key)
             del self._by_key[self._by_key.index(oldest, first_like)]
-            self._num_tokens -= len(oldest.token_ids) - oldest.start
+            self._num_tokens -= self._size(oldest)
+
+    @staticmethod
+    def _size(span: Span) -> int:
+        """In tokens, with its logits counted as the tokens that would take their place."""
+        per_token = sum(states[:, :1].nbytes for layer in span.layers for states in layer)
+        for_logits = 0 if span.next_logits is None else span.next_logits.nbytes // per_token
+        return len(span.token_ids) - span.start + for_logits

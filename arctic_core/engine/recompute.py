@@ -32,20 +32,25 @@ def _recipe_for(saved: Tensor) -> Callable[[], Tensor]:
     return lambda: kept
 
 
+def _layers(model: CausalLM) -> list[GradientCheckpointingLayer]:
+    return [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def activation_bytes_per_token(model: CausalLM) -> int:
+    width: int = getattr(model.architecture, "hidden_size", 1)
+    return max(1, len(_layers(model))) * SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
+
+
 def enable_recomputation(model: CausalLM) -> None:
     """Under "auto", whole layers are recomputed only where their activations would not fit."""
-    setting = model.config.activation_checkpointing
-    layers = [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    setting, layers = model.config.activation_checkpointing, _layers(model)
     if setting is True and not layers:
         raise ConfigError(
             f"activation_checkpointing=True, but {model.config.model_name!r} marks no layers for it. "
             'Use "auto".'
         )
-    width = getattr(model.architecture, "hidden_size", 1)
-    bytes_per_token = max(1, len(layers)) * SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
-    max_kept_tokens = {True: 0, False: torch.inf, "auto": working_memory(model.device) / bytes_per_token}[
-        setting
-    ]
+    num_that_fit = working_memory(model.device) / activation_bytes_per_token(model)
+    max_kept_tokens = {True: 0, False: torch.inf, "auto": num_that_fit}[setting]
 
     def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():

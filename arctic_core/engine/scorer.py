@@ -82,8 +82,11 @@ class Scorer(Resident):
                 [rows[i] for i in indices], [positions[i] for i in indices], targets, labels[targets]
             )
 
+    def _hidden_states(self, rows: list[Ints]) -> tuple[Tensor, list[Ints]]:
+        return self.model.hidden_states(rows)
+
     def _predicting_states(self, micro_batch: MicroBatch) -> tuple[Tensor, list[Chunk]]:
-        hidden, paths = self.model.hidden_states(micro_batch.rows)
+        hidden, paths = self._hidden_states(micro_batch.rows)
         if torch.is_grad_enabled() and not hidden.requires_grad:  # under an adapter on the head alone
             hidden = hidden.requires_grad_()
         if micro_batch is _FILLER:

@@ -13,6 +13,7 @@ from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
 from arctic_core.engine import buckets
 from arctic_core.engine.checkpoints import CheckpointStore, SavedCheckpoint
 from arctic_core.engine.export import merge_adapter, write_adapter, write_model
+from arctic_core.engine.kept_passes import KeptPasses
 from arctic_core.engine.lora import adapter_off
 from arctic_core.engine.model import CausalLM
 from arctic_core.engine.recompute import enable_recomputation
@@ -24,7 +25,7 @@ from arctic_core.folders import new_folder
 from arctic_core.losses import Loss
 from arctic_core.results import CheckpointResult, LossResult, StepResult
 from arctic_core.samplers import Shapes, WeightPiece, differences
-from arctic_core.samples import Floats
+from arctic_core.samples import Floats, Ints
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 
@@ -40,6 +41,9 @@ class Trainer(Scorer):
     ) -> None:
         super().__init__(config, device, shards)
         enable_recomputation(self.model)
+        may_keep = self.shards.count == 1 and config.activation_checkpointing is not True
+        self._kept = KeptPasses(self.model, allowed=may_keep)
+        self._is_reference = False
         self.global_step = 0
         self._parameters: dict[str, Any] = {
             name: parameter
@@ -54,8 +58,21 @@ class Trainer(Scorer):
         self._gradient_is_partial = False
 
     def forward_without_adapter(self, **arguments: Any) -> tuple[Floats, Floats | None]:
-        with adapter_off(self.model.module):
-            return self.forward(**arguments)
+        self._is_reference = True
+        try:
+            with adapter_off(self.model.module):
+                return self.forward(**arguments)
+        finally:
+            self._is_reference = False
+
+    def _hidden_states(self, rows: list[Ints]) -> tuple[Tensor, list[Ints]]:
+        if torch.is_grad_enabled():
+            return self._kept.take(rows) or super()._hidden_states(rows)
+        if self._is_reference or not self._kept.should_keep(rows):
+            return super()._hidden_states(rows)
+        with torch.enable_grad():
+            self._kept.keep(rows, states := super()._hidden_states(rows))
+        return states
 
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         try:
@@ -71,6 +88,7 @@ class Trainer(Scorer):
         fields = {name: self.model.on_device(values) for name, values in batch.fields.items()}
         sums: defaultdict[str, Tensor] = defaultdict(lambda: self.model.on_device(0.0).double())
         num_tokens = 0
+        self._kept.narrow_to(each.rows for each in self._micro_batches(batch))
         for micro_batch, states, chunks in self._passes(batch):
             state_gradients: list[Any] = [states.detach()[:0]]
             for chunk in chunks:
@@ -94,6 +112,7 @@ class Trainer(Scorer):
         # Buffers that are freed and made again amid activations fragment the heap.
         self._optimizer.zero_grad(set_to_none=False)
         self._has_gradient = self._gradient_is_partial = False
+        self._kept.end_step()
 
     def step(self, learning_rate: float | None, optimizer: OptimizerConfig | None = None) -> StepResult:
         if self._gradient_is_partial:
@@ -140,6 +159,7 @@ class Trainer(Scorer):
         ]
 
     def empty_cache(self) -> None:
+        self._kept.clear()
         if not self._has_gradient:
             self._optimizer.zero_grad(set_to_none=True)
         super().empty_cache()

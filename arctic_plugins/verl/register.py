@@ -5,12 +5,14 @@ work is imported by the resolvers, when a run selects us, and where errors do re
 """
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from typing import Any
 
 # TransferQueue's controller, the forwarder, and room for the actors that need a CPU only to start.
 RAY_CPUS_BESIDE_STORAGE = 3
+RUN_FOLDER_VARIABLE = "ARCTIC_RL_RUN_DIR"
 CORES_PER_HELPER, MAX_HELPERS = 4, 8
 FOLDER = Path(__file__).parent
 
@@ -44,10 +46,16 @@ def accept_old_command() -> None:
 
 
 def _checked(_root_: Any) -> bool:
+    from omegaconf import OmegaConf
+
     from arctic_plugins.verl.settings import check_supported, check_trainer_mode
 
     check_trainer_mode(_root_)
     check_supported(_root_)
+    # A running cluster's workers do not inherit it, and verl does not resolve this part of its config.
+    if folder := os.environ.get(RUN_FOLDER_VARIABLE):
+        key = f"ray_kwargs.ray_init.runtime_env.env_vars.{RUN_FOLDER_VARIABLE}"
+        OmegaConf.update(_root_, key, folder, force_add=True)
     return True
 
 

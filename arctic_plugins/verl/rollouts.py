@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray.exceptions import RayTaskError
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.utils import tensordict_utils as tu
@@ -62,7 +63,8 @@ class ArcticLoopWorker(_VerlWorker):
                 )
             except Exception as error:
                 if attempt == len(RETRY_DELAYS_S):
-                    failures.causes.append("".join(traceback.format_exception_only(error)).strip())
+                    cause = error.cause if isinstance(error, RayTaskError) else error
+                    failures.causes.append("".join(traceback.format_exception_only(cause)).strip())
                     raise
                 notify(logger, f"A rollout failed with {type(error).__name__}, and will be tried again.")
                 logger.info("The cause was:", exc_info=True)

@@ -37,7 +37,6 @@ ray_kwargs:
     include_dashboard: false
     runtime_env:
       env_vars:
-        ARCTIC_RL_RUN_DIR: ${oc.env:ARCTIC_RL_RUN_DIR,""}
         # TransferQueue otherwise takes eight threads from the engine for each small copy.
         TQ_NUM_THREADS: "1"
         # The engine asks for huge pages too, but verl has made tensors by then.
