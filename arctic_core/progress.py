@@ -80,10 +80,11 @@ class RunSummary(Settings):
             "not measured" if reward is None else f"{reward:.3f}"
             for reward in (self.reward_before, self.reward_after)
         )
+        change = f"{before} -> {after}" if (self.reward_before, self.reward_after) != (None, None) else before
         resumed = f" (resumed after step {self.first_step})" if self.first_step else ""
         return (
             f"Steps trained:    {self.last_step - self.first_step}{resumed}\n"
-            f"Held-out reward:  {before} -> {after}\n"
+            f"Held-out reward:  {change}\n"
             f"Training time:    {self.duration_s:.0f} s\n"
             f"Checkpoint:       {self.checkpoint or 'none saved'}"
         )

@@ -17,7 +17,8 @@ from arctic_core.transports.ray_cluster import ray_connection
 
 
 def median_s(work: Callable[[], Any], rounds: int) -> float:
-    work()
+    for _ in range(2):  # the first allocates, and the second still faults pages in
+        work()
     seconds = []
     for _ in range(rounds):
         started = time.perf_counter()

@@ -37,6 +37,8 @@ os.environ.update(
 
 def pytest_ignore_collect(collection_path):
     """SkyRL's environment runs the files that need it, and verl's runs all the others."""
+    if collection_path.name == "test_upstream.py":  # which is for both
+        return None
     if collection_path.suffix == ".py" or collection_path.name.endswith("_adapter"):
         needs_skyrl = "skyrl" in collection_path.relative_to(Path(__file__).parent).as_posix()
         return needs_skyrl != bool(importlib.util.find_spec("skyrl")) or None

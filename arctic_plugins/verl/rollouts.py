@@ -13,7 +13,7 @@ from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.utils import tensordict_utils as tu
 
 from arctic_plugins.notices import notify
-from arctic_plugins.verl.replica import PLACE
+from arctic_plugins.verl.rollout_server import PLACE
 
 logger = logging.getLogger(__name__)
 

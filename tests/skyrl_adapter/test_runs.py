@@ -1,5 +1,6 @@
 """Whole runs of SkyRL's own loop and generator."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from arctic_core import ConfigError, UnsupportedError
+from arctic_core.cli.recipes import load_recipe
 from tests import reference
 from tests.tiny_models import EOS
 
@@ -90,6 +92,39 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(stop, train, tmp
     assert logs[1]["policy/policy_lr"] == pytest.approx(1e-3 * (0 + 0.5 + 1 + 0.995) / 4, rel=1e-3)
     final = [weights(tmp_path / name / "global_step_6") for name in ("run", "second")]
     torch.testing.assert_close(*final, atol=1e-5, rtol=0)
+
+
+def test_gate_the_gsm8k_recipe_gives_one_curve_and_weights_on_every_backend(
+    train, overrides, cortex_server, quick_polls, tmp_path
+):
+    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]
+    (data := tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
+    # A random model solves no problem.
+    (reward := tmp_path / "reward.py").write_text("def reward(reply, answer): return reply.count('a') / 4")
+    recipe = load_recipe("skyrl/gsm8k")
+    common = recipe.framework.command(
+        recipe.settings,
+        overrides(
+            *(f"data.train_data=[{data}]", f"task.reward={reward}", "trainer.max_prompt_length=200"),
+            *("trainer.epochs=2", "trainer.policy_mini_batch_size=2", "trainer.hf_save_interval=4"),
+        ),
+    )[3:]
+    local, remote = (
+        train(
+            *common,
+            *place,
+            f"trainer.ckpt_path={tmp_path / name}",
+            f"trainer.export_path={tmp_path / name}/hf",
+        )[0]
+        for name, place in (("onprem", ()), ("cortex", on(cortex_server)))
+    )
+    assert sorted(local) == sorted(remote) == [1, 2, 3, 4]
+    for step, logs in local.items():
+        assert logs["policy/grad_norm"] > 0
+        for name in ("policy/final_loss", "policy/grad_norm", "policy/policy_kl", "reward/avg_raw_reward"):
+            assert remote[step][name] == pytest.approx(logs[name], rel=1e-3, abs=1e-5), (step, name)
+    final = [weights(tmp_path / name / "hf/global_step_4") for name in ("onprem", "cortex")]
+    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
 
 
 def test_the_command_resumes_in_a_new_process_on_cortex(

@@ -266,21 +266,14 @@ def test_verls_own_remote_backend_trainer_gives_the_same_weights(run, cortex_ser
 
     # Without our primary config, verl's trainer runs as it is and finds us in its registry.
     small = [
-        "actor_rollout_ref.rollout.name=arctic",
-        "actor_rollout_ref.rollout.tensor_model_parallel_size=1",
-    ]
-    small += [
-        "actor_rollout_ref.actor.use_dynamic_bsz=true",
-        "trainer.n_gpus_per_node=1",
-        "reward.num_workers=1",
-    ]
-    small += [
-        "actor_rollout_ref.rollout.agent.num_workers=1",
-        "data.dataloader_num_workers=0",
-        "ray_kwargs.ray_init.num_cpus=4",
-    ]
-    small += [
-        "transfer_queue.backend.SimpleStorage.num_data_storage_units=1",
+        *("actor_rollout_ref.rollout.name=arctic", "actor_rollout_ref.rollout.tensor_model_parallel_size=1"),
+        *(
+            "actor_rollout_ref.actor.use_dynamic_bsz=true",
+            "trainer.n_gpus_per_node=1",
+            "reward.num_workers=1",
+        ),
+        *("actor_rollout_ref.rollout.agent.num_workers=1", "data.dataloader_num_workers=0"),
+        *("transfer_queue.backend.SimpleStorage.num_data_storage_units=1", "ray_kwargs.ray_init.num_cpus=6"),
         "trainer.total_training_steps=2",
     ]
     result, metrics = run("remote_backend=arctic", *on(cortex_server), *small, checkout=True, **OLD_MODULE)

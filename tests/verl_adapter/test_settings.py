@@ -1,4 +1,5 @@
 import asyncio
+import pickle
 import re
 
 import pytest
@@ -8,7 +9,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from arctic_core import ConfigError, InputError, LoraConfig, UnsupportedError
 from arctic_plugins.verl.backend import ArcticBackend
-from arctic_plugins.verl.replica import RolloutServer
+from arctic_plugins.verl.rollout_server import RolloutServer
 from arctic_plugins.verl.settings import client_config
 
 
@@ -108,8 +109,10 @@ def test_the_rollout_server_answers_as_verls_agent_loops_expect(verl_config):
         full = await server.generate(
             request_id="a", prompt_ids=[4, 5], sampling_params=params, image_data=None
         )
+        full = pickle.loads(pickle.dumps(full))
         assert (len(full.token_ids), len(full.log_probs), full.extra_fields) == (10, 10, {"global_steps": 5})
         late = await server.generate(prompt_ids=[4] * 71, sampling_params=params | {"logprobs": False})
+        late = pickle.loads(pickle.dumps(late))
         assert (len(late.token_ids), late.log_probs) == (3, None)
         with pytest.raises(InputError, match="text only"):
             await server.generate(prompt_ids=[4], sampling_params=params, image_data=["picture"])

@@ -1,0 +1,121 @@
+"""What the adapters rely on in verl and SkyRL. `python -m tests.compat.upstream verl` rewrites the pins."""
+
+import ast
+import inspect
+import pkgutil
+import sys
+import warnings
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+import arctic_plugins
+
+PLUGINS = Path(arctic_plugins.__file__).parent
+PACKAGES = {"verl": ("verl",), "skyrl": ("skyrl", "tinker", "legacy")}
+UPSTREAM = {"verl": ("verl", "transfer_queue"), "skyrl": ("skyrl", "skyrl_gym")}
+# Our classes that take the place of theirs without inheriting from them.
+STAND_INS = {
+    "ArcticWorker": "verl.workers.engine_workers:ActorRolloutRefWorker",
+    "ArcticDispatch": "skyrl.backends.skyrl_train.workers.worker_dispatch:WorkerDispatch",
+}
+# Reached through objects, which no scan of the source can follow.
+INDIRECT = {
+    "verl": [
+        "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll",
+        "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer.sample",
+        "verl.workers.rollout.llm_server:LLMServerClient.generate",
+        "verl.workers.rollout.llm_server:LLMServerManager.get_replicas",
+        "verl.workers.rollout.replica:TokenOutput",
+    ],
+    "skyrl": ["skyrl.train.config:SkyRLTrainConfig.from_cli_overrides"],
+}
+
+
+def pin_file(framework):
+    return Path(__file__).with_name(f"{framework}_pins.txt")
+
+
+def pins(framework):
+    return dict(line.partition(" ")[::2] for line in pin_file(framework).read_text().splitlines())
+
+
+def _resolve(name):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            return pkgutil.resolve_name(name)
+        except AttributeError:  # a submodule that its package does not import
+            return pkgutil.resolve_name(name.replace(":", "."))
+
+
+def describe(name):
+    """A function's parameters, or only the kind of anything else."""
+    try:
+        found = _resolve(name)
+    except (ImportError, AttributeError):
+        return "missing"
+    if not inspect.isroutine(found):
+        return "class" if inspect.isclass(found) else "value"
+    parameters = [
+        each.replace(annotation=each.empty, default=each.empty if each.default is each.empty else ...)
+        for each in inspect.signature(found).parameters.values()
+    ]
+    text = str(inspect.Signature(parameters)).replace("Ellipsis", "...")
+    return "async " * inspect.iscoroutinefunction(found) + text
+
+
+def _named_in(tree, upstream):
+    imported = {}
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in upstream:
+            imported |= {each.asname or each.name: f"{node.module}:{each.name}" for each in node.names}
+        elif isinstance(node, ast.Import):
+            imported |= {
+                each.asname or each.name: f"{each.name}:" for each in node.names if each.name in upstream
+            }
+    yield from (name for name in imported.values() if not name.endswith(":"))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute) and (owner := imported.get(getattr(node.value, "id", None))):
+            yield f"{owner}.{node.attr}".replace(":.", ":")
+
+
+def _overridden_in(module, upstream):
+    for own in vars(module).values():
+        if inspect.isclass(own) and own.__module__ == module.__name__:
+            others = [
+                *own.__mro__,
+                *([_resolve(STAND_INS[own.__name__])] if own.__name__ in STAND_INS else []),
+            ]
+            for name in (name for name, value in vars(own).items() if inspect.isfunction(value)):
+                with suppress(StopIteration):
+                    owner = next(
+                        each for each in others if each.__module__.startswith(upstream) and name in vars(each)
+                    )
+                    yield f"{owner.__module__}:{owner.__name__}.{name}"
+
+
+def relied_on(framework):
+    names, upstream = set(INDIRECT[framework]), UPSTREAM[framework]
+    for file in (file for package in PACKAGES[framework] for file in (PLUGINS / package).glob("*.py")):
+        names.update(_named_in(ast.parse(file.read_text()), upstream))
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            names.update(
+                _overridden_in(import_module(f"arctic_plugins.{file.parent.name}.{file.stem}"), upstream)
+            )
+    # These come with verl's own remote-backend trainer, which no release has.
+    return {name for name in names if "RemoteBackend" not in name}
+
+
+def changes(framework):
+    return [
+        f"{name} was {pinned}, and is now {found}"
+        for name, pinned in pins(framework).items()
+        if (found := describe(name)) != pinned
+    ]
+
+
+if __name__ == "__main__":
+    lines = (f"{name} {describe(name)}\n" for name in sorted(relied_on(sys.argv[1])))
+    pin_file(sys.argv[1]).write_text("".join(lines))
