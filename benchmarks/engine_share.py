@@ -51,7 +51,8 @@ def main() -> None:
         command = [Path(sys.executable).with_name("arctic-rl"), "run", "--run-dir", folder, "verl/gsm8k"]
         command += [*(f"trainer.{each}" for each in settings), *sys.argv[1:]]
         subprocess.run(command, env=os.environ | {"PYTHONPATH": str(HERE)}, check=True)
-        *_, first, last = (json.loads(line)["framework"] for line in Path(folder, "metrics.jsonl").open())
+        lines = Path(folder, "metrics.jsonl").read_text().splitlines()
+    first, last = (json.loads(line)["framework"] for line in lines[-2:])
     step_s, busy_s = (last[key] - first[key] for key in ("at", "busy_s"))
     print(f"The last step took {step_s:.1f} s, and the engine worked for {busy_s:.1f} s of it.")
     (targets := Targets()).at_most("per cent outside the engine", 100 * (1 - busy_s / step_s), 5)
