@@ -5,20 +5,24 @@ SKYRL := .venv-skyrl
 PEERS := .venv-peers
 RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: train test lint setup skyrl peers constraints
+.PHONY: train test lint bench setup skyrl peers constraints
 
 train: setup
 	$(VENV)/bin/arctic-rl run --run-dir $(RUN_DIR) verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
-# verl and SkyRL cannot share an environment. Each runs the tests that it can.
+# verl and SkyRL cannot share an environment. Each runs the tests that it can, and ARGS may leave it none.
+PYTEST = bin/pytest $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
 test: setup skyrl peers
-	$(VENV)/bin/pytest
-	$(SKYRL)/bin/pytest
+	$(VENV)/$(PYTEST)
+	$(SKYRL)/$(PYTEST)
 
 lint: setup
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+bench: setup skyrl peers
+	$(VENV)/bin/python benchmarks/run.py $(ARGS)
 
 setup: $(VENV)/.installed
 

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 _lock = threading.Lock()
@@ -53,6 +53,10 @@ def private_ray_environment() -> Iterator[dict[str, str]]:
     job.setdefault("runtime_env", {}).setdefault("env_vars", {}).setdefault("HOME", str(Path.home()))
     with tempfile.TemporaryDirectory(prefix="arctic-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        # Ray's processes find its authentication token under their home, and must all find the same.
+        with suppress(OSError):
+            (Path.home() / ".ray").mkdir(0o700, exist_ok=True)
+        Path(home, ".ray").symlink_to(Path.home() / ".ray")
         yield {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),

@@ -44,8 +44,9 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "reward.reward_model.enable_resource_pool": (False,),
     "trainer.default_hdfs_dir": (),
 }
-# Keys that look as if they changed the result, with their defaults. verl's V1 trainer ignores them too.
-IGNORED_BY_VERL = {
+# Keys that look as if they changed the result, with their defaults. verl ignores all but the first too.
+NO_EFFECT = {
+    "actor_rollout_ref.actor.fsdp_config.model_dtype": "fp32",
     "actor_rollout_ref.actor.grad_clip": 1.0,
     "actor_rollout_ref.rollout.do_sample": True,
     "actor_rollout_ref.rollout.over_sample_rate": 0,
@@ -133,7 +134,7 @@ def client_config(config: DictConfig) -> ArcticRLClientConfig:
     chosen, ignored = old_keys.translate(given)
     vllm_arguments = config.actor_rollout_ref.rollout.engine_kwargs.get("vllm") or {}
     from_vllm, ignored_by_sampler = vllm.engine_settings("engine_kwargs.vllm", vllm_arguments)
-    ignored += [key for key, default in IGNORED_BY_VERL.items() if OmegaConf.select(config, key) != default]
+    ignored += [key for key, default in NO_EFFECT.items() if OmegaConf.select(config, key) != default]
     if ignored or ignored_by_sampler:
         notify(logger, f"These have no effect: {', '.join([*ignored, *ignored_by_sampler])}.")
     return block.client_config(chosen, _derived_settings(config) | from_vllm)

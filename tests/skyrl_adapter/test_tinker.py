@@ -19,6 +19,7 @@ from tinker import types
 
 from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
 from tests import reference
+from tests.manual import code_blocks
 from tests.processes import wait_until
 
 pytestmark = pytest.mark.filterwarnings(
@@ -80,6 +81,11 @@ def test_fault_31_the_sdk_trains_samples_saves_and_restores(backend, tiny_model,
         restored = service.create_training_client_from_state_with_optimizer(saved)
         train(restored, 2)
         assert score(restored) == pytest.approx(score(training), abs=1e-4)
+
+        (example,) = code_blocks("tinker.md")
+        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model())
+        exec(example.replace("http://127.0.0.1:8000", url), scope := {})
+        assert len(scope["replies"]) == 2
 
         base = reference.load(tiny_model())
         for client, model in (

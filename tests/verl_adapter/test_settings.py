@@ -1,6 +1,7 @@
 import asyncio
 import pickle
 import re
+from fnmatch import fnmatch
 
 import pytest
 from hydra import compose, initialize_config_module
@@ -9,8 +10,10 @@ from omegaconf.errors import InterpolationResolutionError
 
 from arctic_core import ConfigError, InputError, LoraConfig, UnsupportedError
 from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.framework import _textual_keys
 from arctic_plugins.verl.rollout_server import RolloutServer
-from arctic_plugins.verl.settings import client_config
+from arctic_plugins.verl.settings import NO_EFFECT, PLACEMENT, SUPPORTED, client_config
+from tests.manual import DOCS
 
 
 def test_verls_settings_reach_the_client(verl_config):
@@ -137,3 +140,20 @@ def test_a_recipe_that_cortex_cannot_honour_is_refused_before_a_job_exists(
     with pytest.raises(UnsupportedError, match=message):
         ArcticBackend.from_config(verl_config(override, *cortex, recipe="verl/gsm8k"))
     assert len(cortex_server.board.jobs) == before
+
+
+def test_the_manual_says_what_becomes_of_every_key():
+    entries = [
+        (pattern, section.partition("\n")[0])
+        for section in (DOCS / "verl-settings.md").read_text().split("\n## ")[1:]
+        for cell in re.findall(r"\| (`[^| ]*`(?:, `[^| ]*`)*) (?=\|)", section)
+        for pattern in re.findall("`(.*?)`", cell)
+    ]
+
+    def section_of(key):
+        short = key.removeprefix("actor_rollout_ref.")
+        return next((section for pattern, section in entries if fnmatch(short, pattern)), None)
+
+    assert [key for key in _textual_keys() if not (key.endswith("_target_") or section_of(key))] == []
+    assert {section_of(key) for key in SUPPORTED if not key.endswith(".dtype")} == {"Refused"}
+    assert {section_of(key) for key in NO_EFFECT | PLACEMENT} == {"No effect, with a notice"}
