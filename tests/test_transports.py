@@ -241,6 +241,7 @@ def test_a_ray_that_we_start_is_private_and_ends_with_its_owner(ending, tiny_mod
     environment = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
     command = [sys.executable, "-c", OWNER, tiny_model()]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    environment["RAY_AUTH_MODE"] = "token" if ending == "return" else "disabled"  # later Rays default to it
     with subprocess.Popen(command, env=environment | {"RAY_ADDRESS": "local"}, **pipes) as owner:
         assert "ready 1\n" in iter(owner.stdout.readline, "")
         processes = psutil.Process(owner.pid).children(recursive=True)

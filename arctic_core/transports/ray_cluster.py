@@ -4,12 +4,14 @@ import importlib.util
 import json
 import logging
 import os
+import secrets
 import site
 import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 _lock = threading.Lock()
@@ -41,6 +43,18 @@ def existing_ray_address() -> str | None:
     return None if address == "local" else address
 
 
+def _token_variables() -> dict[str, str]:
+    """Ray keeps its authentication token under the home folder, and all its processes need the same one."""
+    if "RAY_AUTH_TOKEN" in os.environ or "RAY_AUTH_TOKEN_PATH" in os.environ:
+        return {}
+    file = Path.home() / ".ray" / "auth_token"
+    with suppress(OSError):  # it exists already, or Ray says so if it needs one
+        file.parent.mkdir(0o700, exist_ok=True)
+        with open(file, "x", opener=partial(os.open, mode=0o600)) as new:
+            new.write(secrets.token_hex(32))
+    return {"RAY_AUTH_TOKEN_PATH": str(file)}
+
+
 @contextmanager
 def private_ray_environment() -> Iterator[dict[str, str]]:
     """Variables under which a new Ray listens on loopback only and contacts nobody.
@@ -53,11 +67,7 @@ def private_ray_environment() -> Iterator[dict[str, str]]:
     job.setdefault("runtime_env", {}).setdefault("env_vars", {}).setdefault("HOME", str(Path.home()))
     with tempfile.TemporaryDirectory(prefix="arctic-ray-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        # Ray's processes find its authentication token under their home, and must all find the same.
-        with suppress(OSError):
-            (Path.home() / ".ray").mkdir(0o700, exist_ok=True)
-        Path(home, ".ray").symlink_to(Path.home() / ".ray")
-        yield {
+        yield _token_variables() | {
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),
             "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
