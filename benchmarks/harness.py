@@ -18,6 +18,7 @@ from typing import Any
 
 os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
     WANDB_MODE="disabled",
     DO_NOT_TRACK="1",
     TINKER_TELEMETRY="0",

@@ -1,6 +1,7 @@
 """The `arctic-rl` command."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from arctic_core.terminal import as_text
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal's encoding may lack a character
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="arctic-rl", description="Run RL recipes on any Arctic backend.")
     choices = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
