@@ -16,8 +16,9 @@ test: setup skyrl peers
 	$(VENV)/$(PYTEST)
 	$(SKYRL)/$(PYTEST)
 
+# Ruff's cache misses that a new top-level package changes the order of imports elsewhere.
 lint: setup
-	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff check --no-cache .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 

@@ -4,8 +4,9 @@ import json
 import sys
 from pathlib import Path
 
-from arctic_platform import wire as arctic
 from cortex_training import wire as sdk
+
+from arctic_platform import wire as arctic
 
 files = sorted(Path(sys.argv[1]).glob("*.frame"))
 for file in files:

@@ -6,8 +6,9 @@ from importlib import import_module
 from pathlib import Path
 from types import ModuleType
 
-import arctic_platform
 import torch
+
+import arctic_platform
 from arctic_platform import wire
 
 # The loss files need only torch, but their packages import a whole GPU training stack. Stand in for those.
