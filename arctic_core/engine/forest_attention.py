@@ -6,6 +6,7 @@ tile is such a run; it never looks at the rest of the batch.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 from arctic_core.engine.attention import AttentionPlan, MaskRule, Scoring, additive_mask, attend_partially
 from arctic_core.engine.devices import to_device
 from arctic_core.engine.packing import Forest
+from arctic_core.engine.remaking import remade_by
 from arctic_core.samples import Ints
 
 # Short branches share a tile up to this many tokens: more wastes products, fewer wastes calls.
@@ -67,6 +69,7 @@ class ForestAttention(AttentionPlan):
         self._query_counts = [tile.num_queries for tile in self._tiles]
         self._key_counts = [len(indices) for indices in keys]
         self._key_indices = to_device(np.concatenate(keys), device)
+        self._tile_keys = self._key_indices.split(self._key_counts)
         self._positions = to_device(forest.positions, device)
         self._subtree_ends = to_device(forest.subtree_ends, device)
         self._longest_row = max(map(len, forest.paths))
@@ -81,16 +84,22 @@ class ForestAttention(AttentionPlan):
         )
         attend_tile = _fused_attention if fused else _explicit_attention
         outputs = [attend_tile(*tile, scoring).transpose(1, 2) for tile in tiles]
-        return torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0].contiguous()
+        if len(outputs) == 1:
+            return outputs[0].contiguous()
+        return remade_by(partial(torch.cat, [each.detach() for each in outputs], 1), torch.cat(outputs, 1))
 
     def _split_queries(self, query: Tensor) -> list[Tensor]:
         return [part.transpose(1, 2) for part in query.transpose(1, 2).split(self._query_counts, dim=1)]
 
     def _split_keys(self, states: Tensor) -> list[Tensor]:
         by_token = states[0].transpose(0, 1)
-        if len(self._key_indices) > len(by_token):
-            by_token = by_token.index_select(0, self._key_indices)
-        return [part.transpose(0, 1)[None] for part in by_token.split(self._key_counts)]
+        if len(self._key_indices) <= len(by_token):
+            return [_by_head(part) for part in by_token.split(self._key_counts)]
+        copies = by_token.index_select(0, self._key_indices).split(self._key_counts)
+        return [
+            remade_by(partial(_gathered, by_token.detach(), indices), _by_head(copy))
+            for copy, indices in zip(copies, self._tile_keys, strict=True)
+        ]
 
     def _tile_masks(self, rule: MaskRule, dtype: torch.dtype, fused: bool) -> list[Tensor | None]:
         limit = rule if rule.limits(self._longest_row) else None
@@ -100,7 +109,7 @@ class ForestAttention(AttentionPlan):
                 None
                 if fused and limit is None and tile.is_chain and len(tile.ancestors) <= tile.num_queries
                 else additive_mask(self._visible(tile, keys, limit), dtype)
-                for tile, keys in zip(self._tiles, self._key_indices.split(self._key_counts), strict=True)
+                for tile, keys in zip(self._tiles, self._tile_keys, strict=True)
             ]
         return self._masks[variant]
 
@@ -110,6 +119,14 @@ class ForestAttention(AttentionPlan):
         if limit is not None:
             visible &= limit.allows(self._positions[queries], self._positions[keys])
         return visible
+
+
+def _by_head(by_token: Tensor) -> Tensor:
+    return by_token.transpose(0, 1)[None]
+
+
+def _gathered(by_token: Tensor, indices: Tensor) -> Tensor:
+    return _by_head(by_token.index_select(0, indices))
 
 
 def _repeat_heads(states: Tensor, num_heads: int) -> Tensor:

@@ -8,28 +8,16 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arctic_core.engine.devices import working_memory
 from arctic_core.engine.model import CausalLM
+from arctic_core.engine.remaking import keeping_recipes
 from arctic_core.errors import ConfigError
 
 # What a typical layer saves for its backward pass, per token, in units of the hidden size.
 SAVED_WIDTHS_PER_LAYER = 16
-
-
-def _recipe_for(saved: Tensor) -> Callable[[], Tensor]:
-    """Products and SiLUs are nearly half of the activations, and autograd keeps their inputs anyway."""
-    node: Any = saved.grad_fn
-    kind = node and node.name()
-    if kind == "MulBackward0" and all(source for source, _ in node.next_functions):
-        return lambda: node._saved_self * node._saved_other
-    if kind == "SiluBackward0":
-        return lambda: torch.nn.functional.silu(node._saved_self)
-    kept = saved.detach()
-    return lambda: kept
 
 
 def _layers(model: CausalLM) -> list[GradientCheckpointingLayer]:
@@ -58,7 +46,7 @@ def enable_recomputation(model: CausalLM) -> None:
         hidden = arguments[0] if arguments else keywords["hidden_states"]
         if hidden.shape[:-1].numel() > max_kept_tokens:
             return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
-        with torch.autograd.graph.saved_tensors_hooks(_recipe_for, lambda recipe: recipe()):
+        with keeping_recipes():
             return forward(*arguments, **keywords)
 
     for layer in layers:

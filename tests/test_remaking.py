@@ -1,0 +1,26 @@
+"""Activations that are made again give autograd's own gradient, and are not held meanwhile."""
+
+import pytest
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from arctic_core.engine.remaking import keeping_recipes, remade_by
+
+VIEWS = {"itself": lambda copy: copy, "a view": lambda copy: copy.view(4, 3).T[1:]}
+
+
+@pytest.mark.parametrize("changed_in_place", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_declared_copy_is_dropped_unless_it_has_changed(view, changed_in_place):
+    source = torch.arange(6.0, requires_grad=True)
+
+    def loss():
+        copy = remade_by(lambda: source.detach().repeat(2), source.repeat(2))
+        if changed_in_place:
+            copy += 1
+        return VIEWS[view](copy).sin().sum(), StorageWeakRef(copy.untyped_storage())
+
+    with keeping_recipes():
+        found, storage = loss()
+    assert storage.expired() != changed_in_place
+    torch.testing.assert_close(torch.autograd.grad(found, source), torch.autograd.grad(loss()[0], source))
