@@ -16,7 +16,7 @@ from workloads import Requests, Rows, tokens
 USUAL = (2, 300, 8, 32)
 REMOTE = {"Ray": "ray", "HTTP": "http", "Cortex-only": "cortex"}
 # Work is made for this many steps, which is more than any race takes.
-NUM_STEPS = 7
+NUM_STEPS = 11
 
 targets = Targets()
 CASES: dict[str, Callable[[], None]] = {}
@@ -117,7 +117,7 @@ def turns() -> None:
 
 
 def _near_in_process(title: str, contenders: dict[str, Contender], names: tuple[str, ...]) -> Any:
-    results = heat(title, contenders, rounds=4, warmup=2)
+    results = heat(title, contenders, rounds=8, warmup=2)
     for name in names:
         targets.at_most(
             f"{name} over in-process", results[name].seconds() / results["in-process"].seconds(), 1.1

@@ -72,6 +72,8 @@ class ArcticTrainer(_Base):
         self._first_step = first_step
         report_config(OmegaConf.to_yaml(self.config))
         try:
+            super().on_init_end()
+            self._announce_weights()
             super().fit(agent_loop_manager)
         finally:
             self._release()
@@ -90,8 +92,7 @@ class ArcticTrainer(_Base):
             asyncio.run(self._backend.destroy())
 
     def on_init_end(self) -> None:
-        super().on_init_end()
-        self._announce_weights()
+        """Left to `fit`. It waits for the forwarder, and verl's other helpers can start meanwhile."""
 
     def on_step_end(self) -> None:
         super().on_step_end()

@@ -30,7 +30,7 @@ class ArcticWorker(Worker):
         for mesh in ("actor", "ref"):
             self._register_dispatch_collect_info(mesh, dp_rank=0, is_collect=True)
 
-    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
     def init_model(self) -> None:
         """The backend has its models by the time that this worker can attach."""
 
