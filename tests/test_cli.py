@@ -24,6 +24,7 @@ report.publish({"x": "y"})
 print("Traceback (most recent call last):")
 print("KeyError: " + chr(27) + "]0;title" + chr(7))
 print("(Actor pid=1) bye")
+print("(pid=2) a worker that is still starting")
 raise SystemExit(7)
 """
 

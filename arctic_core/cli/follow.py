@@ -23,7 +23,7 @@ COLUMNS = {
     "time": ("time", ""),
 }
 MAX_CAUSE_LINES, TAIL_LINES = 12, 2000
-_RAY_PREFIX = re.compile(r"^\(\S+ pid=[^)]*\) ")
+_RAY_PREFIX = re.compile(r"^\((\S+ )?pid=[^)]*\) ")
 _CAUSE = re.compile(r"([\w.]*(Error|Exception|Exit)\b\S*:|arctic:|Could not (override|append)) ?")
 
 
