@@ -207,9 +207,8 @@ class DecodeAttention(AttentionPlan):
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
         _, num_heads, count, _ = query.shape
-        queries = (
-            query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
-        )  # [sequences, key heads, group, dim]
+        # [sequences, key heads, group, dim]
+        queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
         reply_mask, *prompt_masks = self._layer_masks(rule, queries.shape[2])
 
         stored = self._replies.layer(self._layer, key, value)
@@ -230,9 +229,8 @@ class DecodeAttention(AttentionPlan):
 
     def _read(self, read: _PromptRead, mask: Tensor, queries: Tensor, scoring: Scoring) -> list[Tensor]:
         keys, values = (storage[read.slots, :, : read.length] for storage in read.bank.layers[self._layer])
-        grouped = (
-            queries[read.readers].transpose(1, 2).flatten(2, 3)
-        )  # [slots, key heads, width x group, dim]
+        # [slots, key heads, width x group, dim]
+        grouped = queries[read.readers].transpose(1, 2).flatten(2, 3)
         return [
             result.unflatten(2, (read.readers.shape[1], -1)).transpose(1, 2).flatten(0, 1)
             for result in attend_partially(grouped, keys, values, mask, scoring)

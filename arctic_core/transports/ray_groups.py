@@ -104,9 +104,8 @@ class ShardedGroup(Group):
         try:
             return await ask_sampler("sync", shapes=shapes, pieces=sources, version=version)
         finally:
-            await self._ask_all(
-                "plan_sync", {"dtypes": None}
-            )  # frees the last buckets, and names a dead rank
+            # Frees the last buckets, and names a dead rank.
+            await self._ask_all("plan_sync", {"dtypes": None})
 
 
 def _add_up(shares: list[Fingerprint]) -> Fingerprint:

@@ -81,9 +81,8 @@ def bind(batch: Any, config: Any, client: ArcticRLClient, greedy_rewards: Mappin
     if name == "gdpo":
         bound = partial(estimator, **_gdpo_inputs(batch, config))
     elif name == "remax":
-        baselines = [
-            greedy_rewards.get(uid, 0.0) for uid in read(batch, "uid")["uid"]
-        ]  # padding rows have none
+        # Padding rows have none.
+        baselines = [greedy_rewards.get(uid, 0.0) for uid in read(batch, "uid")["uid"]]
         bound = partial(estimator, reward_baselines=torch.tensor(baselines))
     elif name in TOKEN_BASELINES:
         bound = _with_importance_weights(
