@@ -1,6 +1,6 @@
 """SkyRL's `AbstractBackend`, over the client. Each Tinker model has a client of its own."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,9 @@ from skyrl.tinker import types
 from torch import Tensor
 
 from arctic_core import ArcticError, ArcticRLClient, ForwardResult, Sample, UnsupportedError
-from arctic_plugins import vllm
-from arctic_plugins.tinker.losses import Datum, loss_settings, token_ids, token_losses
+from arctic_plugins.tinker import sampling
+from arctic_plugins.tinker.answers import answer
+from arctic_plugins.tinker.losses import Datum, loss_settings, token_losses
 from arctic_plugins.tinker.model import Model
 from arctic_plugins.tinker.settings import client_config
 
@@ -27,14 +28,6 @@ class ArcticBackendConfig(BaseModel):
 
 def _tensor_data(values: Tensor) -> dict[str, Any]:
     return {"data": values.tolist(), "dtype": "float32", "shape": [len(values)]}
-
-
-def _answer(work: Callable[[], Any]) -> Any:
-    """One client's bad request must not fail those that were batched with it."""
-    try:
-        return work()
-    except (ArcticError, OSError) as error:
-        return types.ErrorResponse(error=str(error), status="failed")
 
 
 def _spoil_gradient(client: ArcticRLClient, error: ArcticError) -> None:
@@ -82,7 +75,7 @@ class ArcticBackend(AbstractBackend):
 
     def _passes(self, batch: Any, *, backward: bool) -> dict[str, Any]:
         return {
-            request_id: _answer(
+            request_id: answer(
                 partial(self._pass, self._models[model_id].client, batch, range(start, end), backward)
             )
             for request_id, model_id, start, end in batch.request_batch_slices
@@ -135,46 +128,12 @@ class ArcticBackend(AbstractBackend):
         return types.OptimStepOutput(metrics=metrics)
 
     def sample(self, prepared_batch: Any) -> dict[str, Any]:
-        batch = prepared_batch
-        # All are submitted before any is awaited, so that they are decoded together.
-        waits = {
-            request_id: _answer(
-                partial(self._start_sampling, batch, model_id, range(start, end), scoring, top_k)
-            )
-            for request_id, model_id, start, end, scoring, top_k in batch.request_batch_slices
-        }
-        return {request_id: _answer(wait) if callable(wait) else wait for request_id, wait in waits.items()}
+        return sampling.sample(prepared_batch, self._sampling_client)
 
-    def _start_sampling(
-        self, batch: Any, model_id: str | None, indices: range, scoring: bool, top_k: int
-    ) -> Callable[[], Any]:
-        if top_k:
-            raise UnsupportedError(
-                "topk_prompt_logprobs is not available: only each token's own log-prob is."
-            )
+    def _sampling_client(self, model_id: str | None, archive: str, scoring: bool) -> ArcticRLClient:
         if not model_id and BASE_MODEL not in self._models:
             self._models[BASE_MODEL] = Model(self._client_config)
-        model = self._models[model_id or BASE_MODEL]
-        client = model.client_with(batch.all_checkpoint_paths[indices[0]], scoring=scoring)
-        prompt, asked = token_ids(batch.all_model_inputs[indices[0]]), batch.all_sampling_params[indices[0]]
-        given = asked.model_dump(exclude={"stop_tokens", "stop_strings"})
-        given |= {"n": len(indices), "stop": asked.stop_strings, "stop_token_ids": asked.stop_tokens}
-        replies = client.generate(
-            [prompt], vllm.sampling_params(given, client.capabilities.max_seq_len - len(prompt))
-        )
-        scores = client.fwd_no_grad([Sample(prompt)]) if scoring else None
-
-        def wait() -> Any:
-            sequences = [
-                types.GeneratedSequence(
-                    stop_reason=each.finish_reason, tokens=each.token_ids, logprobs=each.logprobs
-                )
-                for each in replies.result()
-            ]
-            prompt_logprobs = scores and [None, *scores.result().logprobs[0][1:].tolist()]
-            return types.SampleOutput(sequences=sequences, prompt_logprobs=prompt_logprobs)
-
-        return wait
+        return self._models[model_id or BASE_MODEL].client_with(archive, scoring=scoring)
 
     def save_checkpoint(self, output_path: Path, model_id: str) -> None:
         self._models[model_id].save(output_path)

@@ -88,13 +88,19 @@ def test_fault_31_the_sdk_trains_samples_saves_and_restores(backend, tiny_model,
         assert len(scope["replies"]) == 2
 
         base = reference.load(tiny_model())
-        for client, model in (
-            (untrained, base),
-            (sampler, tuned),
-            (service.create_sampling_client(base_model=tiny_model()), base),
-        ):
-            found = client.compute_logprobs(types.ModelInput.from_ints(ROWS[0])).result()
-            np.testing.assert_allclose(found[1:], reference.logprobs(model, ROWS[0])[1:].detach(), atol=1e-4)
+        plain, bad = service.create_sampling_client(base_model=tiny_model()), [3, 10**6]
+        calls = [
+            (client.compute_logprobs(types.ModelInput.from_ints(row)), model, row)
+            for row in (ROWS[0], bad, *ROWS[1:])
+            for client, model in ((untrained, base), (sampler, tuned), (plain, base))
+        ]
+        for call, model, row in calls:
+            if row is bad:
+                with pytest.raises(Exception, match="vocabulary"):
+                    call.result()
+            else:
+                expected = reference.logprobs(model, row)[1:].detach()
+                np.testing.assert_allclose(call.result()[1:], expected, atol=1e-4)
 
         def squared(_, logprobs):
             return torch.cat(logprobs).square().sum(), {}
