@@ -24,7 +24,7 @@ from arctic_core.futures import OpFuture
 from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, scoring_features
 from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.plugins import Backend, Command, Framework, Sampler, hookimpl, register_plugin
-from arctic_core.progress import RunSummary, StepReport, report_config, report_notice
+from arctic_core.progress import RUN_FOLDER_VARIABLE, RunSummary, StepReport, report_config, report_notice
 from arctic_core.results import (
     CheckpointResult,
     ForwardResult,
@@ -41,6 +41,7 @@ from arctic_core.transports.base import Op, Request, Transport
 from arctic_core.transports.ray_cluster import existing_ray_address, usable_cores
 
 __all__ = [
+    "RUN_FOLDER_VARIABLE",
     "ArcticError",
     "ArcticRLClient",
     "ArcticRLClientConfig",

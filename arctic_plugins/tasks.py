@@ -12,7 +12,7 @@ from typing import Any
 from arctic_core import ConfigError, suggest
 from arctic_plugins.problem_files import read_rows
 from arctic_plugins.rewards import NUMBER, find_reward
-from arctic_plugins.rewards import score as score
+from arctic_plugins.rewards import score as score  # programs based on examples/grpo.py import it here
 
 ARITHMETIC = "arithmetic"
 ARITHMETIC_INSTRUCTION = "Reply with only the number."

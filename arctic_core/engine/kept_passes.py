@@ -47,8 +47,8 @@ class KeptPasses:
         self._passes[self._key(rows)] = states
 
     def narrow_to(self, micro_batches: Iterable[Sequence[Ints]]) -> None:
-        """Frees all but these, which are about to be trained on."""
-        keys = set(map(self._key, micro_batches))
+        """Frees all but these, which are about to be trained on. They are read only if any was scored."""
+        keys = set(map(self._key, micro_batches)) if self._scored else set()
         self._was_wanted |= not self._scored.isdisjoint(map(hash, keys))
         self._passes = {key: states for key, states in self._passes.items() if key in keys}
         self._num_bytes = 0

@@ -102,6 +102,8 @@ class PrefixCache:
     @staticmethod
     def _size(span: Span) -> int:
         """In tokens, with its logits counted as the tokens that would take their place."""
+        num_tokens = len(span.token_ids) - span.start
+        if span.next_logits is None:
+            return num_tokens
         per_token = sum(states[:, :1].nbytes for layer in span.layers for states in layer)
-        for_logits = 0 if span.next_logits is None else span.next_logits.nbytes // per_token
-        return len(span.token_ids) - span.start + for_logits
+        return num_tokens + span.next_logits.nbytes // per_token

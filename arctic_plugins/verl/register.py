@@ -12,7 +12,6 @@ from typing import Any
 
 # TransferQueue's controller, the forwarder, and room for the actors that need a CPU only to start.
 RAY_CPUS_BESIDE_STORAGE = 3
-RUN_FOLDER_VARIABLE = "ARCTIC_RL_RUN_DIR"
 CORES_PER_HELPER, MAX_HELPERS = 4, 8
 FOLDER = Path(__file__).parent
 
@@ -48,6 +47,7 @@ def accept_old_command() -> None:
 def _checked(_root_: Any) -> bool:
     from omegaconf import OmegaConf
 
+    from arctic_core import RUN_FOLDER_VARIABLE
     from arctic_plugins.verl.settings import check_supported, check_trainer_mode
 
     check_trainer_mode(_root_)
