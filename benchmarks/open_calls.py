@@ -10,7 +10,7 @@ from pathlib import Path
 
 from harness import HERE, Targets
 
-sys.path.append(str(HERE.parent))
+sys.path.insert(0, str(HERE.parent))  # first, because a dependency installs a `tests` of its own
 
 import numpy as np
 

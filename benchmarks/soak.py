@@ -15,7 +15,7 @@ from pathlib import Path
 
 from harness import HERE, SKYRL_PYTHON, Targets
 
-sys.path.append(str(HERE.parent))
+sys.path.insert(0, str(HERE.parent))  # first, because a dependency installs a `tests` of its own
 os.environ["OMP_NUM_THREADS"] = "1"  # on a tiny model, more threads only wait for each other
 
 import numpy as np
