@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from arctic_core.cli import doctor, inventory, run, serve, service
-from arctic_core.config import ArcticRLClientConfig
-from arctic_core.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss, PPOLoss
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss, PPOLoss
+from arctic_core.api.sampler_engine import SamplerEngine
+from arctic_core.cli import doctor, inventory, job_commands, run, serve
 from arctic_core.plugins import Backend, Command, Sampler, hookimpl
-from arctic_core.samplers import SamplerEngine
 from arctic_core.transports.http.transport import HttpTransport
-from arctic_core.transports.inprocess import InProcessTransport
-from arctic_core.transports.ray import RayTransport
+from arctic_core.transports.inprocess.transport import InProcessTransport
+from arctic_core.transports.ray.transport import RayTransport
 
 
 @hookimpl
@@ -49,5 +49,5 @@ def arctic_rl_commands() -> list[Command]:
         Command(
             "plugins", "list what the installed plugins provide", inventory.add_arguments, inventory.show
         ),
-        *service.COMMANDS,
+        *job_commands.COMMANDS,
     ]

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 
 import pluggy
 
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.losses import LinearLoss, Loss
+from arctic_core.api.sampler_engine import SamplerEngine
+from arctic_core.api.transport import Op, Transport
 from arctic_core.errors import ConfigError, InputError, PluginError, suggest
-from arctic_core.losses import LinearLoss, Loss
-from arctic_core.samplers import SamplerEngine
-from arctic_core.transports.base import Op, Transport
 
 GROUP = "arctic_rl"
 hookspec = pluggy.HookspecMarker(GROUP)

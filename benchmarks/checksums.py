@@ -13,7 +13,7 @@ from harness import MODEL, Targets
 from workloads import tokens
 
 from arctic_core import Sample, create_arctic_rl_client
-from arctic_core.engine import checkpoints
+from arctic_core.engine.checkpoint import store
 
 ROUNDS = 7
 TARGET = 1.15
@@ -42,7 +42,7 @@ def main() -> None:
         folder = Path(scratch, "saved")
         for index in range(2 * ROUNDS):
             checked = index % 4 in (0, 3)
-            with nullcontext() if checked else patch.object(checkpoints, "checksum", lambda _: ""):
+            with nullcontext() if checked else patch.object(store, "checksum", lambda _: ""):
                 timed(SAVE, checked, client.save_checkpoint, folder)
                 timed(WARM_LOAD, checked, client.load_checkpoint, folder)
                 evict(folder)

@@ -42,7 +42,7 @@ def codec(size_mib):
     if who == "ours":
         import numpy as np
 
-        from arctic_core.transports.http.rest import PIECE_BYTES
+        from arctic_core.transports.http.connection.rest import PIECE_BYTES
         from arctic_core.wire import chunks, frames
 
         value = {"x": np.arange(count)}

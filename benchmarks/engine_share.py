@@ -16,7 +16,7 @@ from typing import Any
 from harness import HERE, Targets
 from verl.trainer.ppo.checkpoint_callback import CheckpointCallback
 
-from arctic_core import StepReport
+from arctic_core.adapter_kit import StepReport
 from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.scorer import Scorer
 from arctic_core.engine.trainer import Trainer

@@ -25,8 +25,9 @@ from safetensors.torch import load_file
 from transformers.utils.logging import disable_progress_bar
 
 from arctic_core import ArcticError, Role, StateError, create_arctic_rl_client
-from arctic_core.engine.jobs import compute_thread
-from arctic_core.transports.http import ownership, polling, rest
+from arctic_core.engine.runner import compute_thread
+from arctic_core.transports.http.connection import rest
+from arctic_core.transports.http.job import ownership, polling
 from tests import reference
 from tests.servers import Call, Proxy, Server, proxying, serving
 from tests.tiny_models import save_tiny_model
@@ -165,7 +166,7 @@ def main() -> None:
     parser.add_argument("--frameworks", nargs="*", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     options = parser.parse_args()
     disable_progress_bar()
-    logging.getLogger("arctic_core.client").setLevel(logging.ERROR)
+    logging.getLogger("arctic_core.client.client").setLevel(logging.ERROR)
     shorten_waits()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from arctic_core import Generation, LossResult, Op, StepResult
 from arctic_core.server.app import create_app
-from arctic_core.server.jobs import Target
+from arctic_core.server.job_registry import Target
 from arctic_core.server.options import ServerOptions
 
 TIMED_MAX_TOKENS, GENERATE_S = 7, 2.0

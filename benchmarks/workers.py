@@ -13,7 +13,7 @@ import ray
 from harness import MODEL, Targets
 
 from arctic_core import Role, Sample, create_arctic_rl_client
-from arctic_core.transports.ray_cluster import ray_connection
+from arctic_core.transports.ray.cluster import ray_connection
 
 
 def median_s(work: Callable[[], Any], rounds: int) -> float:

@@ -112,10 +112,10 @@ def server(request):
 @pytest.fixture
 def quick_polls(monkeypatch):
     """Ten polls a second would make tests of tiny models mostly waiting."""
-    monkeypatch.setattr("arctic_core.transports.http.polling.MIN_INTERVAL_S", 0.003)
-    monkeypatch.setattr("arctic_core.transports.http.rest.FIRST_BACKOFF_S", 0.002)
-    monkeypatch.setattr("arctic_core.transports.http.ownership.SEARCH_S", 0)
-    monkeypatch.setattr("arctic_core.transports.http.ownership.SEARCH_INTERVAL_S", 0.05)
+    monkeypatch.setattr("arctic_core.transports.http.job.polling.MIN_INTERVAL_S", 0.003)
+    monkeypatch.setattr("arctic_core.transports.http.connection.rest.FIRST_BACKOFF_S", 0.002)
+    monkeypatch.setattr("arctic_core.transports.http.job.ownership.SEARCH_S", 0)
+    monkeypatch.setattr("arctic_core.transports.http.job.ownership.SEARCH_INTERVAL_S", 0.05)
 
 
 @pytest.fixture

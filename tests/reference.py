@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from arctic_core import Sample
 from arctic_core.futures import spawn
-from arctic_core.transports.http.remote_checkpoints import Pointer, download
+from arctic_core.transports.http.job.remote_checkpoints import Pointer, download
 from arctic_core.transports.http.transport import HttpTransport
 from tests.tiny_models import VOCAB_SIZE
 

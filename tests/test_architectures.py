@@ -9,7 +9,8 @@ from transformers import BertConfig, BertLMHeadModel, RecurrentGemmaConfig, Recu
 from transformers.models.gptj import modeling_gptj
 
 from arctic_core import ModelError, Sample
-from arctic_core.engine import linear, probe
+from arctic_core.engine import probe
+from arctic_core.engine.model import onednn
 from tests import reference
 from tests.tiny_models import GROUPED, PLAIN, SHARING, SIZES
 
@@ -73,8 +74,8 @@ def test_sampler_matches_the_naive_reference(architecture, tiny_model, make_clie
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2", "phi"])
 def test_onednn_layers_match_the_naive_reference(architecture, tiny_model, make_client, monkeypatch):
-    monkeypatch.setattr(linear, "MIN_WEIGHTS", 0)
-    monkeypatch.setattr(linear, "is_faster", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr(onednn, "MIN_WEIGHTS", 0)
+    monkeypatch.setattr(onednn, "is_faster", torch.backends.mkldnn.is_available)
     client = make_client(tiny_model(architecture), sampling_gpus=0, device="cpu")
     assert client.capabilities.shares_prompts
     check_scores_and_gradient(client, reference.load(tiny_model(architecture)))

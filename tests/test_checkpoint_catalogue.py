@@ -170,7 +170,7 @@ def _die_at(function, config, op):
 @pytest.mark.parametrize(
     ("store", "function"),
     [
-        ("local", "arctic_core.engine.checkpoints.Manifest.write"),
+        ("local", "arctic_core.engine.checkpoint.store.Manifest.write"),
         ("own", "arctic_core.checkpoints.Catalogue.new_record"),
         ("cortex", "arctic_core.checkpoints.Record.write"),
     ],
@@ -212,7 +212,7 @@ def test_a_server_clears_unfinished_saves_and_passes_over_bad_records(make_clien
             return "0"
 
         with monkeypatch.context() as patch:
-            patch.setattr("arctic_core.engine.checkpoints.checksum", cancel_the_job)
+            patch.setattr("arctic_core.engine.checkpoint.store.checksum", cancel_the_job)
             assert client.save_checkpoint().exception()
             wait_until(lambda: names(stored) == {older.name, newer.name})
         client.shutdown()

@@ -7,8 +7,8 @@ import pytest
 from transformers import AutoTokenizer, GenerationConfig
 
 from arctic_core import CheckpointError, create_arctic_rl_client
-from arctic_core.engine import checkpoints
-from arctic_core.engine.shards import Shards
+from arctic_core.engine.checkpoint import store
+from arctic_core.engine.distributed.shards import Shards
 from tests import reference
 from tests.processes import in_new_process
 
@@ -77,7 +77,7 @@ def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
     reference.train(client, 1)
     saved, state = client.save_checkpoint().result(), reference.saved_state(client)
     reference.train(client, 1)
-    real = checkpoints.save_file
+    real = store.save_file
 
     def fail_on_the_second_file(tensors, file):
         if file.name.startswith("optimizer"):
@@ -85,10 +85,10 @@ def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
         real(tensors, file)
 
     with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "save_file", fail_on_the_second_file)
-        store, parts = checkpoints.CheckpointStore(client.config, Shards()), {"model": {}, "optimizer": {}}
+        patch.setattr(store, "save_file", fail_on_the_second_file)
+        own, parts = store.CheckpointStore(client.config, Shards()), {"model": {}, "optimizer": {}}
         with pytest.raises(SystemExit if fault is SystemExit else CheckpointError):
-            store.save(saved.path if over_the_old_one else None, parts, 2, None)
+            own.save(saved.path if over_the_old_one else None, parts, 2, None)
     assert client.load_checkpoint().result() == saved
     reference.assert_same_state(reference.saved_state(client), state)
     client.save_checkpoint(saved.path).result()

@@ -7,7 +7,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 
 from arctic_core import Framework, hookimpl, register_plugin
 from arctic_core.cli import main
-from arctic_plugins.verl.framework import command
+from arctic_plugins.verl.launcher import command
 
 RECIPE = """framework: verl
 data:

@@ -19,7 +19,7 @@ from arctic_core import (
     StateError,
     create_arctic_rl_client,
 )
-from arctic_core.transports.inprocess import InProcessTransport
+from arctic_core.transports.inprocess.transport import InProcessTransport
 from tests import reference
 
 PARAMS = {"max_tokens": 3}

@@ -16,8 +16,8 @@ from arctic_core import (
 )
 from arctic_core.cli import main
 from arctic_plugins.legacy.aliases import ALIASES
-from arctic_plugins.rewards import find_reward
 from arctic_plugins.tasks import Task, load_problems
+from arctic_plugins.tasks.rewards import find_reward
 from tests import reference
 from tests.manual import DOCS, code_blocks
 

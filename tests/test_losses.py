@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from arctic_core import CrossEntropyLoss, InputError, Loss, LossError, LossResult, PPOLoss, Sample, StateError
-from arctic_core.results import combine_losses
+from arctic_core.api.results import combine_losses
 from tests import reference
 from tests.tiny_models import EOS
 

@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from arctic_plugins import math_process
-from arctic_plugins.math_answers import is_maths
-from arctic_plugins.tasks import score
+from arctic_plugins.tasks import math_process, score
+from arctic_plugins.tasks.math_answers import is_maths
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,9 @@ from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from arctic_core import ArcticRLClientConfig, CheckpointError, ConfigError, ModelError, Sample
-from arctic_core.engine import export
-from arctic_core.model_config import model_position_limit
-from arctic_core.transports.http.job_spec import ModelFacts
+from arctic_core.api.model_files import model_position_limit
+from arctic_core.engine.checkpoint import export
+from arctic_core.transports.http.job.job_spec import ModelFacts
 from tests import published_models as published
 from tests import reference
 from tests.published_models import client_scores, edit_config, publish, scores, stored_tensors, train

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from arctic_core.engine.remaking import keeping_recipes, remade_by
+from arctic_core.engine.model.saved_tensors import keeping_recipes, remade_by
 
 VIEWS = {"itself": lambda copy: copy, "a view": lambda copy: copy.view(4, 3).T[1:]}
 

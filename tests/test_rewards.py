@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from arctic_core import ConfigError
-from arctic_plugins.rewards import find_reward
 from arctic_plugins.tasks import Task, load_sources
+from arctic_plugins.tasks.rewards import find_reward
 
 ROW = {"prompt": "P", "answer": "A", "Max Words": 2, "tests": ["t"]}
 NO_ANSWER = {"prompt": "P", "solution": "S"}

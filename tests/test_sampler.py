@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from arctic_core import BackendError, ConfigError, InputError, Sample, SamplingParams
-from arctic_core.engine.model import CausalLM
+from arctic_core.api.sampling_params import sequence_requests
+from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.trainer import Trainer
-from arctic_core.sampling import sequence_requests
 from tests import reference
 from tests.tiny_models import EOS, SECOND_EOS, TOKENS, VOCAB_SIZE, tiny_tokenizer
 

@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from arctic_core import Sample
-from arctic_core.engine import forest_attention, scorer
-from arctic_core.engine.packing import Forest, num_unique_tokens, shared_batches
+from arctic_core.engine import scorer
+from arctic_core.engine.model import tree_attention
+from arctic_core.engine.model.packing import Forest, num_unique_tokens, shared_batches
 from tests import reference
 from tests.tiny_models import VOCAB_SIZE
 
@@ -45,7 +46,7 @@ def test_any_prefix_tree_tiling_and_chunking_gives_the_naive_gradient(
 ):
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(
-        forest_attention, "TILE_TOKENS", dict.fromkeys(("cpu", "cuda"), int(rng.integers(1, 30)))
+        tree_attention, "TILE_TOKENS", dict.fromkeys(("cpu", "cuda"), int(rng.integers(1, 30)))
     )
     monkeypatch.setattr(
         scorer, "LOGITS_PER_CHUNK", dict.fromkeys(("cpu", "cuda"), VOCAB_SIZE * int(rng.integers(1, 30)))
@@ -97,13 +98,13 @@ def test_sampling_computes_each_prompt_once_even_when_its_group_takes_turns(make
 def test_attention_work_grows_with_the_tokens_not_their_square(make_client, monkeypatch):
     client = make_client(max_tokens_per_micro_batch=1 << 20)
     products = []
-    real = forest_attention.scaled_dot_product_attention
+    real = tree_attention.scaled_dot_product_attention
 
     def counting(query, key, *rest, **options):
         products.append(query.shape[2] * key.shape[2])
         return real(query, key, *rest, **options)
 
-    monkeypatch.setattr(forest_attention, "scaled_dot_product_attention", counting)
+    monkeypatch.setattr(tree_attention, "scaled_dot_product_attention", counting)
     rng = np.random.default_rng(0)
     prompt = reference.tokens(rng, 200)
 

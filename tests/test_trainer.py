@@ -185,7 +185,7 @@ def test_sleep_takes_the_memory_away_and_wake_changes_nothing(client, make_clien
 
 @pytest.mark.parametrize("settings", [{}, {"lora": {"rank": 4}}, {"dtype": "bfloat16"}], ids=str)
 def test_a_scoring_pass_is_reused_only_for_the_same_rows_and_weights(settings, make_client, monkeypatch):
-    from arctic_core.engine.model import CausalLM
+    from arctic_core.engine.model.causal_lm import CausalLM
 
     scoring, plain = (make_client(log_prob_gpus=1, **settings) for _ in range(2))
     samples, passes, compute = reference.grouped_samples(), [], CausalLM.hidden_states

@@ -25,8 +25,8 @@ from arctic_core import (
     StateError,
     create_arctic_rl_client,
 )
-from arctic_core.transports.inprocess import InProcessTransport
-from arctic_core.transports.ray_cluster import ray_connection
+from arctic_core.transports.inprocess.transport import InProcessTransport
+from arctic_core.transports.ray.cluster import ray_connection
 from tests import reference
 from tests.processes import in_new_process, wait_until
 

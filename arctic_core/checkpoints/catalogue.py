@@ -16,10 +16,10 @@ from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from pydantic import NonNegativeInt
 
+from arctic_core.api.validated import Settings
 from arctic_core.checkpoints.origin import Origin
 from arctic_core.errors import CheckpointError
 from arctic_core.folders import write_file
-from arctic_core.settings import Settings
 
 logger = logging.getLogger(__name__)
 

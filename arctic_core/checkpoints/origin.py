@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from arctic_core.config import ArcticRLClientConfig, LoraConfig
+from arctic_core.api.config import ArcticRLClientConfig, LoraConfig
+from arctic_core.api.validated import Settings
 from arctic_core.errors import CheckpointError
 from arctic_core.folders import ADAPTER_CONFIG
-from arctic_core.settings import Settings
 
 # A fine-tune changes whole matrices, so evenly spread samples tell two models apart at any size.
 NUM_SAMPLES, SAMPLE_BYTES = 2048, 4096

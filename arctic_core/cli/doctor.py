@@ -11,12 +11,12 @@ from importlib import metadata
 from typing import Literal
 
 from arctic_core import plugins
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.cli.live_check import LiveCheck, smallest_job
 from arctic_core.cli.recipes import load_recipe, read_overrides
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.client.create import create_arctic_rl_client
 from arctic_core.errors import ArcticError, ConfigError
-from arctic_core.factory import create_arctic_rl_client
 from arctic_core.futures import spawn
-from arctic_core.live_check import LiveCheck, smallest_job
 from arctic_core.terminal import as_text, print_json
 
 DISTRIBUTION = "arctic-plugins"

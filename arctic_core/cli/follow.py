@@ -9,7 +9,7 @@ from collections import deque
 from pathlib import Path
 from typing import Any
 
-from arctic_core.progress import EVENTS, METRICS
+from arctic_core.run_events import EVENTS, METRICS
 from arctic_core.terminal import as_text
 
 LOG = "log.txt"

@@ -18,8 +18,8 @@ from arctic_core.cli.plot import plot
 from arctic_core.cli.recipes import load_recipe
 from arctic_core.errors import ConfigError
 from arctic_core.plugins import Framework
-from arctic_core.progress import EVENTS, METRICS, RUN_FOLDER_VARIABLE
-from arctic_core.transports.ray_cluster import existing_ray_address, private_ray_environment
+from arctic_core.run_events import EVENTS, METRICS, RUN_FOLDER_VARIABLE
+from arctic_core.transports.ray.cluster import existing_ray_address, private_ray_environment
 
 UPDATE_INTERVAL_S = 0.25
 

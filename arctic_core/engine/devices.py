@@ -10,7 +10,7 @@ from typing import Any
 import psutil
 import torch
 
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.errors import BackendError, ConfigError
 
 # The share of a device's memory that activations, or the sampler's cache, may take by default.

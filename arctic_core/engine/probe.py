@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arctic_core.engine.attention import IMPLEMENTATION
-from arctic_core.engine.decoders import Continuation, Decoder, PlainDecoder, SharedDecoder
-from arctic_core.engine.model import CausalLM
+from arctic_core.api.samples import Ints
+from arctic_core.engine.decoding.decoders import Continuation, Decoder, PlainDecoder, SharedDecoder
+from arctic_core.engine.model.attention import IMPLEMENTATION
+from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.errors import ModelError
-from arctic_core.samples import Ints
 
 logger = logging.getLogger(__name__)
 

@@ -11,25 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arctic_core.config import ArcticRLClientConfig
-from arctic_core.engine.decoders import (
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.results import Generation
+from arctic_core.api.sampler_engine import SamplerEngine, WeightPiece
+from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, prompt_key
+from arctic_core.engine.decoding.decoders import (
     Continuation,
     Decoder,
     PlainDecoder,
     SharedDecoder,
     one_sequence_cache_tokens,
 )
-from arctic_core.engine.detokenizer import decode, text_up_to_stop
+from arctic_core.engine.decoding.detokenizer import decode, text_up_to_stop
+from arctic_core.engine.decoding.prefix_cache import PrefixCache
+from arctic_core.engine.decoding.token_sampling import DrawInputs, draw
 from arctic_core.engine.devices import explained, working_memory
-from arctic_core.engine.drawing import DrawInputs, draw
-from arctic_core.engine.loading import eos_token_ids
-from arctic_core.engine.prefix_cache import PrefixCache
-from arctic_core.engine.resident import dtype_name
+from arctic_core.engine.loaded_model import dtype_name
+from arctic_core.engine.loading.pretrained import eos_token_ids
 from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import BackendError, ConfigError, InputError
-from arctic_core.results import Generation
-from arctic_core.samplers import SamplerEngine, WeightPiece
-from arctic_core.sampling import SamplingParams, SequenceRequest, prompt_key
 
 # Reading a token makes the host wait for a GPU, so a GPU draws several between reads.
 BURST_TOKENS = {"cpu": 1, "cuda": 8}

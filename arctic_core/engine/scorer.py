@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arctic_core.batch import Batch
-from arctic_core.engine.resident import Resident
+from arctic_core.api.batch import Batch
+from arctic_core.api.samples import Floats, Ints
+from arctic_core.engine.loaded_model import Resident
 from arctic_core.errors import StateError
-from arctic_core.samples import Floats, Ints
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
 

@@ -9,22 +9,22 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
-from arctic_core.batch import Batch
-from arctic_core.config import ArcticRLClientConfig, OptimizerConfig
-from arctic_core.engine import buckets
-from arctic_core.engine.checkpoints import CheckpointStore, SavedCheckpoint
-from arctic_core.engine.export import export
-from arctic_core.engine.kept_passes import KeptPasses
-from arctic_core.engine.lora import adapter_off
-from arctic_core.engine.recompute import enable_recomputation
-from arctic_core.engine.resident import total_norm
+from arctic_core.api.batch import Batch
+from arctic_core.api.config import ArcticRLClientConfig, OptimizerConfig
+from arctic_core.api.losses import Loss
+from arctic_core.api.results import CheckpointResult, LossResult, StepResult
+from arctic_core.api.sampler_engine import Shapes, WeightPiece, differences
+from arctic_core.api.samples import Floats, Ints
+from arctic_core.engine.checkpoint.export import export
+from arctic_core.engine.checkpoint.store import CheckpointStore, SavedCheckpoint
+from arctic_core.engine.distributed import buckets
+from arctic_core.engine.distributed.shards import Shards
+from arctic_core.engine.loaded_model import total_norm
+from arctic_core.engine.loading.lora import adapter_off
+from arctic_core.engine.memory.activation_checkpointing import enable_recomputation
+from arctic_core.engine.memory.activation_reuse import KeptPasses
 from arctic_core.engine.scorer import Scorer
-from arctic_core.engine.shards import Shards
 from arctic_core.errors import CheckpointError, StateError
-from arctic_core.losses import Loss
-from arctic_core.results import CheckpointResult, LossResult, StepResult
-from arctic_core.samplers import Shapes, WeightPiece, differences
-from arctic_core.samples import Floats, Ints
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
 

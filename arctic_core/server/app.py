@@ -19,10 +19,10 @@ from arctic_core.plugins import losses
 from arctic_core.server import operations
 from arctic_core.server.guard import SIGNED_PREFIX, Guard
 from arctic_core.server.incoming import Handler, answering, parsing, query_number, read_body, read_json
-from arctic_core.server.jobs import Job, JobBoard
+from arctic_core.server.job_registry import Job, JobBoard
 from arctic_core.server.options import MAX_CORTEX_RESULT_BYTES, MAX_POST_BYTES, HttpError, ServerOptions
+from arctic_core.server.request_table import DEFAULT_EVENTS, Work
 from arctic_core.server.storage import LINK_LIFETIME_S, timestamp
-from arctic_core.server.work import DEFAULT_EVENTS, Work
 from arctic_core.wire import chunks, frames
 from arctic_core.wire.native import EXTENSIONS
 

@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from arctic_core.batch import Batch
+from arctic_core.api.batch import Batch
+from arctic_core.api.samples import Sample
+from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, sequence_requests
+from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
-from arctic_core.samples import Sample
-from arctic_core.sampling import SamplingParams, SequenceRequest, sequence_requests
-from arctic_core.server.jobs import Target
-from arctic_core.transports.base import Op
-from arctic_core.transports.http.lowering import VLLM_KEYS
+from arctic_core.server.job_registry import Target
+from arctic_core.transports.http.cortex.payloads import VLLM_KEYS
 from arctic_core.wire.frames import Lazy
 from arctic_core.wire.native import MAX_REQUEST_ROWS
 

@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt
 
-from arctic_core.batch import Batch
+from arctic_core.api.batch import Batch
+from arctic_core.api.jobs import Capabilities
+from arctic_core.api.losses import CrossEntropyLoss, Loss, PPOLoss
+from arctic_core.api.samples import Floats, Sample, checked_samples, checked_temperature
+from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
-from arctic_core.jobs import Capabilities
-from arctic_core.losses import CrossEntropyLoss, Loss, PPOLoss
-from arctic_core.samples import Floats, Sample, checked_samples, checked_temperature
-from arctic_core.settings import Settings
-from arctic_core.transports.http.lowering import IGNORED_LABEL
+from arctic_core.transports.http.cortex.payloads import IGNORED_LABEL
 from arctic_core.wire.frames import BFloat16
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from arctic_core.server.socket_owner import OwnerCheck
-from arctic_core.transports.http.endpoint import SERVER_TOKEN_VARIABLE, is_loopback
+from arctic_core.transports.http.connection.endpoint import SERVER_TOKEN_VARIABLE, is_loopback
 
 SIGNED_PREFIX = "/files/"
 

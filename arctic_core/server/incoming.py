@@ -17,7 +17,7 @@ from arctic_core.server.options import (
     UPLOAD_TIMEOUT_S,
     HttpError,
 )
-from arctic_core.server.work import error_fields
+from arctic_core.server.request_table import error_fields
 from arctic_core.wire.frames import MAX_DEPTH, parse_json
 
 logger = logging.getLogger(__name__)

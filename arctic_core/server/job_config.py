@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Role
+from arctic_core.api.validated import Settings
 from arctic_core.errors import ConfigError
-from arctic_core.jobs import Role
 from arctic_core.server.options import MAX_SUB_JOBS, ServerOptions
-from arctic_core.settings import Settings
 from arctic_core.wire.native import ENGINE_KEYS
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]

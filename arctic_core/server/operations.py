@@ -6,15 +6,15 @@ import math
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
-from arctic_core.batch import Batch
+from arctic_core.api.batch import Batch
+from arctic_core.api.jobs import Role
+from arctic_core.api.samples import checked_learning_rate
+from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
-from arctic_core.jobs import Role
-from arctic_core.samples import checked_learning_rate
 from arctic_core.server import cortex_sampling, cortex_training
-from arctic_core.server.jobs import ACTIVE, Job, Target
+from arctic_core.server.job_registry import ACTIVE, Job, Target
 from arctic_core.server.options import HttpError
-from arctic_core.server.work import Framed, Work
-from arctic_core.transports.base import Op
+from arctic_core.server.request_table import Framed, Work
 from arctic_core.wire import frames, native
 
 Run = Callable[[Work], Awaitable[Any]]

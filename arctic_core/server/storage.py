@@ -17,7 +17,7 @@ from typing import Any
 from arctic_core.errors import CheckpointError, ConfigError
 from arctic_core.folders import write_file
 from arctic_core.server.options import NO_SUCH_JOB, HttpError
-from arctic_core.serving import lock_data_dir
+from arctic_core.server.serving import lock_data_dir
 
 logger = logging.getLogger(__name__)
 

@@ -8,13 +8,13 @@ from abc import abstractmethod
 from contextlib import suppress
 from typing import Any, ClassVar
 
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.api.results import CheckpointResult, SyncResult, WeightNorms
+from arctic_core.api.transport import Op, Request, Transport
 from arctic_core.errors import CheckpointError, ConfigError, StateError, WorkerDiedError
-from arctic_core.jobs import Capabilities, JobHandles, Role, ServerState
 from arctic_core.plugins import find_sampler
-from arctic_core.progress import report_activity
-from arctic_core.results import CheckpointResult, SyncResult, WeightNorms
-from arctic_core.transports.base import Op, Request, Transport
+from arctic_core.run_events import report_activity
 
 
 class OnPremTransport(Transport):
@@ -66,10 +66,10 @@ class OnPremTransport(Transport):
 
     async def preflight(self) -> str:
         def check() -> str:
-            from arctic_core.engine import loading
             from arctic_core.engine.devices import pick_device
+            from arctic_core.engine.loading import pretrained
 
-            loading.max_seq_len(self.config, loading.load_architecture(self.config).get_text_config())
+            pretrained.max_seq_len(self.config, pretrained.load_architecture(self.config).get_text_config())
             devices = {str(pick_device(self.config, slot)) for slot in range(len(self._hosted_roles))}
             return f"the model is there, and would run on {', '.join(sorted(devices))}"
 

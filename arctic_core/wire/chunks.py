@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import ConfigDict, Field, NonNegativeInt, PositiveInt
 
+from arctic_core.api.validated import Settings
 from arctic_core.errors import WireError
-from arctic_core.settings import Settings
 from arctic_core.wire.frames import Buffer, build_header, decode
 
 Kind = Literal["request_chunk", "result_chunk"]

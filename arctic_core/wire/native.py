@@ -11,15 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arctic_core.batch import Batch, join, prefix_order, shared_with_previous
-from arctic_core.config import OptimizerConfig
+from arctic_core.api.batch import Batch, join, prefix_order, shared_with_previous
+from arctic_core.api.config import OptimizerConfig
+from arctic_core.api.jobs import Capabilities
+from arctic_core.api.results import Generation, LossResult, StepResult, SyncResult, WeightNorms
+from arctic_core.api.samples import (
+    Ints,
+    as_token_ids,
+    check_tokens,
+    checked_learning_rate,
+    checked_temperature,
+)
+from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, sequence_requests
+from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
-from arctic_core.jobs import Capabilities
 from arctic_core.plugins import find_loss
-from arctic_core.results import Generation, LossResult, StepResult, SyncResult, WeightNorms
-from arctic_core.samples import Ints, as_token_ids, check_tokens, checked_learning_rate, checked_temperature
-from arctic_core.sampling import SamplingParams, SequenceRequest, sequence_requests
-from arctic_core.transports.base import Op
 
 EXTENSIONS = ("long_polling", "request_keys", "ragged_batches", "turns", "finished_requests")
 OUT_OF_TURN = "out_of_turn"

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from arctic_core import InputError, PPOLoss, Sample, UnsupportedError
-from arctic_plugins import verl_terms
+from arctic_plugins.adapter import verl_loss_names
 
-FIELDS = {**verl_terms.FIELDS, "loss_mask": "response_mask"}
+FIELDS = {**verl_loss_names.FIELDS, "loss_mask": "response_mask"}
 POST_PROCESSORS = {"apply_temperature", "compute_entropy_and_logprobs", "compute_logprobs"}
 # Where column `i` is about token `i + 1`, a row's last token has this: as good as 0, but above any log-prob.
 # So log-probs that come back show their own alignment, however their rows were picked or ordered.
@@ -116,7 +116,7 @@ class PaddedBatch:
             )
         if config := self.processing.get("config"):
             raise InputError(f"verl_grpo does not read processing.config={config}. Use meta['actor_config'].")
-        loss = verl_terms.ppo_loss(actor).replace(report_entropy=False)
+        loss = verl_loss_names.ppo_loss(actor).replace(report_entropy=False)
         needed = ["response_mask", *(FIELDS[name] for name in loss.required_fields)]
         if missing := [name for name in needed if name not in self.tensors]:
             raise InputError(f"verl_grpo with this actor_config needs {', '.join(missing)} in the batch.")

@@ -19,7 +19,7 @@ from arctic_core import (
     UnsupportedError,
     create_arctic_rl_client,
 )
-from arctic_plugins import verl_terms, vllm
+from arctic_plugins.adapter import verl_loss_names, vllm_settings
 from arctic_plugins.legacy import skyrl_integration
 from arctic_plugins.legacy.config import LegacyConfig
 
@@ -114,9 +114,9 @@ class LegacyClient:
         rows, limit = self._token_ids(prompts), self._client.capabilities.max_seq_len
         by_params: dict[SamplingParams, list[int]] = {}
         for index, row in enumerate(rows):
-            by_params.setdefault(vllm.sampling_params(sampling_params or {}, limit - len(row)), []).append(
-                index
-            )
+            by_params.setdefault(
+                vllm_settings.sampling_params(sampling_params or {}, limit - len(row)), []
+            ).append(index)
         calls = [
             self._client.generate([rows[i] for i in indices], params) for params, indices in by_params.items()
         ]
@@ -155,7 +155,7 @@ class LegacyClient:
         )
         columns = {"logprobs": padded.pad_logprobs(scores.logprobs)}
         if wants_entropy:
-            from arctic_plugins.policy import entropy_for_logging
+            from arctic_plugins.adapter.policy import entropy_for_logging
 
             columns["entropy"] = padded.pad(entropy_for_logging(scores))
         job_id = self.log_prob_job_id if reference_model else self.training_job_id
@@ -166,7 +166,7 @@ class LegacyClient:
         samples, loss = padded.training()
         scores = await self.fwd_no_grad(batch) if padded.meta.get("return_fwd_batch") else {}
         result = await self._client.fwd_bwd(samples, loss, padded.temperature)
-        metrics = verl_terms.metrics(result, loss)
+        metrics = verl_loss_names.metrics(result, loss)
         return scores | {"job_id": self.training_job_id, "avg_loss": result.loss, "metrics": metrics}
 
     async def step(self, learning_rate: float | None = None) -> Reply:

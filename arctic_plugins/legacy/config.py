@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from arctic_core import ArcticRLClientConfig, ConfigError, CortexConfig
-from arctic_plugins import vllm
-from arctic_plugins.legacy.deepspeed import training_settings
+from arctic_plugins.adapter import vllm_settings
+from arctic_plugins.adapter.deepspeed_settings import training_settings
 
 logger = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class LegacyConfig(BaseModel):
     def translate(self) -> ArcticRLClientConfig:
         blocks = {name: getattr(self, name) for name in ("ds_config", "training_config", "ds_worker_config")}
         training, ignored = training_settings(blocks)
-        sampling, ignored_by_sampler = vllm.engine_settings("vllm_config", self.vllm_config or {})
+        sampling, ignored_by_sampler = vllm_settings.engine_settings("vllm_config", self.vllm_config or {})
         placement = self.placement()
         from_environment = os.environ.get("CORTEX_MAX_SEQ_LEN") if placement["backend"] == "cortex" else None
         lengths = [part["max_seq_len"] for part in (training, sampling) if "max_seq_len" in part]

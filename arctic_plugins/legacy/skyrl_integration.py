@@ -15,9 +15,9 @@ from types import FrameType
 from typing import Any
 
 from arctic_core import ArcticRLClient, ArcticRLClientConfig, ConfigError, LossError
-from arctic_plugins import block, vllm
+from arctic_plugins.adapter import remote_backend, vllm_settings
 from arctic_plugins.legacy.config import LegacyConfig
-from arctic_plugins.skyrl.version import require_skyrl
+from arctic_plugins.skyrl.upstream import require_skyrl
 
 WAY_OUT = "trainer.override_entrypoint=arctic_plugins.skyrl honours it"
 TRAINER = "ArcticPPOTrainer"
@@ -91,7 +91,7 @@ class Integration:
         from arctic_plugins.skyrl import settings
 
         cfg, algorithm = self.cfg, self.cfg.trainer.algorithm
-        lost = block.unsupported(SUPPORTED, lambda key: settings.read(cfg, key))
+        lost = remote_backend.unsupported(SUPPORTED, lambda key: settings.read(cfg, key))
         if algorithm.policy_loss_type == "rollout_is" or off_policy_correction_enabled(
             algorithm.off_policy_correction
         ):
@@ -109,7 +109,7 @@ class Integration:
         placement = old.placement() | {"log_prob_gpus": old.log_prob_gpus or None}
         config = settings.client_config(cfg, placement)
         return config.replace(
-            **vllm.engine_settings("vllm_config", cfg.trainer.arctic_rl.vllm_config or {})[0]
+            **vllm_settings.engine_settings("vllm_config", cfg.trainer.arctic_rl.vllm_config or {})[0]
         )
 
     def repair(self, client: ArcticRLClient) -> None:
@@ -117,7 +117,7 @@ class Integration:
             return
         from skyrl.train.trainer import RayPPOTrainer
 
-        from arctic_plugins.policy import Policy
+        from arctic_plugins.adapter.policy import Policy
         from arctic_plugins.skyrl.trainer import on_backend
 
         def get_trainer(**keywords: Any) -> Any:

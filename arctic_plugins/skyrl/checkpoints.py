@@ -12,12 +12,13 @@ from skyrl.train.utils.trainer_utils import ResumeMode
 from skyrl_gym.envs.registration import registry
 
 from arctic_core import ArcticRLClientConfig, Fact, Origin
-from arctic_plugins import adaptive_kl, run_origin
-from arctic_plugins.policy import Policy
-from arctic_plugins.rescue import Rescue
-from arctic_plugins.run_checkpoints import Layout, RunCheckpoints
+from arctic_plugins.adapter import adaptive_kl
+from arctic_plugins.adapter.policy import Policy
+from arctic_plugins.adapter.rescue import Rescue
+from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
 from arctic_plugins.skyrl.dispatch import UNDER_AN_EXPORT
 from arctic_plugins.skyrl.problems import ENV_CLASS
+from arctic_plugins.tasks import run_origin
 
 LAYOUT = Layout(
     latest_file="latest_ckpt_global_step.txt",

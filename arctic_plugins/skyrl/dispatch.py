@@ -9,7 +9,7 @@ from skyrl.train.generators.utils import get_custom_chat_template
 from torch import Tensor
 
 from arctic_core import ArcticRLClient
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl.loss import PolicyLoss
 from arctic_plugins.skyrl.tensors import response_samples, to_columns
 

@@ -13,9 +13,10 @@ from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
 from skyrl.train.trainer import RayPPOTrainer
 
-from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client, report_config
-from arctic_plugins import block
-from arctic_plugins.policy import Policy
+from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client
+from arctic_core.adapter_kit import report_config
+from arctic_plugins.adapter import remote_backend
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl import settings
 from arctic_plugins.skyrl.checkpoints import open_run
 from arctic_plugins.skyrl.inference import ArcticGenerator, ArcticInference
@@ -43,7 +44,7 @@ class ArcticExperiment(BasePPOExp):
     def __init__(self, cfg: Any, *arguments: Any, **keywords: Any) -> None:
         order = type(self).__mro__
         hidden = users_overrides(order[order.index(ArcticExperiment) :], ArcticExperiment, REPLACED)
-        block.refuse([f"{method} (list its class before ArcticExperiment)" for method in hidden])
+        remote_backend.refuse([f"{method} (list its class before ArcticExperiment)" for method in hidden])
         self._refuse_overrides(["get_colocate_pg"], "remove it: remote_backend places the models")
         self._read_config(cfg)
         self._clients = ExitStack()
@@ -52,7 +53,7 @@ class ArcticExperiment(BasePPOExp):
 
     def _refuse_overrides(self, names: list[str], remedy: str) -> None:
         methods = users_overrides(type(self).__mro__, ArcticExperiment, names)
-        block.refuse([f"{method} ({remedy})" for method in methods])
+        remote_backend.refuse([f"{method} ({remedy})" for method in methods])
 
     def _read_config(self, cfg: Any) -> None:
         for name in ("remote_backend", "task"):  # which a config that the user has parsed lacks

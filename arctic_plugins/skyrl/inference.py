@@ -8,8 +8,8 @@ from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
 from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, Generation, InputError
-from arctic_plugins import vllm
-from arctic_plugins.seeds import Seeds
+from arctic_plugins.adapter import vllm_settings
+from arctic_plugins.adapter.seeds import Seeds
 
 # Each trajectory runs in a task of its own.
 _last_reply: ContextVar[Generation | None] = ContextVar("last_reply", default=None)
@@ -45,7 +45,9 @@ class ArcticInference(TrainingCallback):
             prompts, input_batch.get("session_ids") or [None] * len(prompts), strict=True
         ):
             seeded = {"seed": self._seeds.draw((self._stage, session), prompt) + (given.get("seed") or 0)}
-            params = vllm.sampling_params(given | seeded, self._client.capabilities.max_seq_len - len(prompt))
+            params = vllm_settings.sampling_params(
+                given | seeded, self._client.capabilities.max_seq_len - len(prompt)
+            )
             calls.append(self._client.generate([prompt], params))
         replies = [reply for (reply,) in await asyncio.gather(*calls)]
         _last_reply.set(replies[-1] if replies else None)

@@ -12,7 +12,7 @@ from skyrl.backends.skyrl_train.workers import worker_utils
 from torch import Tensor
 
 from arctic_core import Sample
-from arctic_plugins.policy import Policy, entropy_for_logging
+from arctic_plugins.adapter.policy import Policy, entropy_for_logging
 from arctic_plugins.skyrl.tensors import response_samples, to_columns
 
 ROW = "arctic_row"

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from arctic_plugins import block
+from arctic_plugins.adapter import remote_backend
 
 
 def users_overrides(classes: Iterable[type], ours: type, names: Collection[str]) -> list[str]:
@@ -20,5 +20,5 @@ def mix_in(ours: type, instance: Any, replaced: Collection[str] = ()) -> None:
     theirs = type(instance)
     if not issubclass(theirs, ours):
         hidden = users_overrides(theirs.__mro__, ours, replaced)
-        block.refuse([f"{method} (remove it: the backend does that work)" for method in hidden])
+        remote_backend.refuse([f"{method} (remove it: the backend does that work)" for method in hidden])
         instance.__class__ = ours if issubclass(ours, theirs) else type(theirs.__name__, (ours, theirs), {})

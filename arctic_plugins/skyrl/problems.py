@@ -9,10 +9,10 @@ import skyrl_gym
 from skyrl.train.dataset import PromptDataset
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
-from arctic_plugins.notices import notify
-from arctic_plugins.prompts import Rows, describe_long, prompt_lengths
-from arctic_plugins.rewards import find_reward
+from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks import Task, load_sources
+from arctic_plugins.tasks.prompts import Rows, describe_long, prompt_lengths
+from arctic_plugins.tasks.rewards import find_reward
 
 logger = logging.getLogger(__name__)
 

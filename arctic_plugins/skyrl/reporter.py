@@ -6,8 +6,8 @@ from typing import Any
 
 from skyrl.train.utils.callbacks import TrainingCallback
 
-from arctic_core import RunSummary, StepReport
-from arctic_plugins.policy import seconds_by_phase
+from arctic_core.adapter_kit import RunSummary, StepReport
+from arctic_plugins.adapter.policy import seconds_by_phase
 
 PHASES = {
     "sampling": ("generate", "wait_for_generation_buffer"),

@@ -9,17 +9,11 @@ from skyrl.backends.skyrl_train.inference_servers.engine_utils import get_sampli
 from skyrl.train.utils import validate_cfg
 from transformers import get_scheduler
 
-from arctic_core import (
-    ArcticRLClientConfig,
-    ConfigError,
-    Feature,
-    InputError,
-    model_position_limit,
-    scoring_features,
-)
-from arctic_plugins import block, vllm
-from arctic_plugins.notices import notify
-from arctic_plugins.policy import rate_by_step
+from arctic_core import ArcticRLClientConfig, ConfigError, Feature, InputError, model_position_limit
+from arctic_core.adapter_kit import scoring_features
+from arctic_plugins.adapter import remote_backend, vllm_settings
+from arctic_plugins.adapter.notices import notify
+from arctic_plugins.adapter.policy import rate_by_step
 from arctic_plugins.skyrl.lora import target_modules
 
 logger = logging.getLogger(__name__)
@@ -38,14 +32,14 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "trainer.critic.model.path": (),
     "trainer.fully_async.simulate_training": (False,),
     "trainer.mtp.enabled": (False,),
-    "trainer.policy.fsdp_config.mixed_precision.param_dtype": (*block.BF16, *block.FP32),
+    "trainer.policy.fsdp_config.mixed_precision.param_dtype": (*remote_backend.BF16, *remote_backend.FP32),
     "trainer.policy.inference_only_init": (False,),
     "trainer.policy.model.fake_int4_qat.enabled": (False,),
     "trainer.policy.model.lora.dropout": (0,),
     "trainer.policy.model.lora.init_method": ("kaiming", "gaussian"),
     "trainer.policy.model_config_kwargs": ({},),
     "trainer.policy.torch_profiler_config.enable": (False,),
-    "trainer.ref.fsdp_config.mixed_precision.param_dtype": (*block.BF16, *block.FP32),
+    "trainer.ref.fsdp_config.mixed_precision.param_dtype": (*remote_backend.BF16, *remote_backend.FP32),
     "trainer.ref.model_config_kwargs": ({},),
     "trainer.strategy": ("fsdp", "fsdp2"),
     "trainer.update_ref_every_epoch": (False,),
@@ -84,7 +78,7 @@ def _write(cfg: Any, key: str, value: Any) -> None:
 
 def prepare(cfg: Any) -> None:
     """Refuse what cannot be honoured, and take SkyRL's own workers out of `cfg`."""
-    problems = block.unsupported(SUPPORTED, lambda key: read(cfg, key))
+    problems = remote_backend.unsupported(SUPPORTED, lambda key: read(cfg, key))
     problems += [
         f"{key}={read(cfg, key)} (use a folder)"
         for key in ("trainer.ckpt_path", "trainer.export_path", "trainer.resume_path")
@@ -92,7 +86,7 @@ def prepare(cfg: Any) -> None:
     ]
     if cfg.trainer.algorithm.temperature <= 0:
         problems.append("a temperature of 0 in training (use a value above 0)")
-    block.refuse(problems)
+    remote_backend.refuse(problems)
     for key in SWITCHED_OFF:
         _write(cfg, key, False)
     for params in (cfg.generator.sampling_params, cfg.generator.eval_sampling_params):
@@ -133,9 +127,9 @@ def has_separate_reference(cfg: Any) -> bool:
     return uses_reference(cfg) and cfg.trainer.ref.model.path != cfg.trainer.policy.model.path
 
 
-def client_config(cfg: Any, remote_backend: Mapping[str, Any]) -> ArcticRLClientConfig:
+def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
     trainer, engine, adam = cfg.trainer, cfg.generator.inference_engine, cfg.trainer.policy.optimizer_config
-    from_vllm, ignored = vllm.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
+    from_vllm, ignored = vllm_settings.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
     if not trainer.bf16:  # in SkyRL it only sets how frozen weights are stored, and passes stay in bf16
         ignored.append("trainer.bf16")
     if ignored:
@@ -146,7 +140,7 @@ def client_config(cfg: Any, remote_backend: Mapping[str, Any]) -> ArcticRLClient
         "model_name": trainer.policy.model.path,
         "log_prob_gpus": int(uses_reference(cfg) and not has_separate_reference(cfg)),
         # bfloat16 is SkyRL's default and meant for GPUs, so it becomes float32 on a CPU.
-        "dtype": "float32" if {engine.model_dtype, *precisions} & set(block.FP32) else "auto",
+        "dtype": "float32" if {engine.model_dtype, *precisions} & set(remote_backend.FP32) else "auto",
         "max_seq_len": _max_seq_len(cfg),
         "seed": trainer.seed,
         "optimizer": {
@@ -162,7 +156,7 @@ def client_config(cfg: Any, remote_backend: Mapping[str, Any]) -> ArcticRLClient
     }
     if trainer.max_tokens_per_microbatch > 0:
         derived["max_tokens_per_micro_batch"] = trainer.max_tokens_per_microbatch
-    return block.client_config(remote_backend, derived | from_vllm)
+    return remote_backend.client_config(block, derived | from_vllm)
 
 
 def _lora(model: Any) -> dict[str, Any] | None:
@@ -196,7 +190,7 @@ def _required_features(cfg: Any) -> set[Feature]:
     for name in ("sampling_params", "eval_sampling_params"):
         given = get_sampling_params_for_backend("vllm", getattr(cfg.generator, name))
         try:
-            params = vllm.sampling_params(given, given["max_tokens"])
+            params = vllm_settings.sampling_params(given, given["max_tokens"])
         except InputError as error:
             raise ConfigError(f"generator.{name}: {error}") from error
         if params.n != 1:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from arctic_core import InputError, Sample
-from arctic_plugins.policy import samples_from_tails
+from arctic_plugins.adapter.policy import samples_from_tails
 
 
 def response_samples(batch: Any) -> list[Sample]:

@@ -9,7 +9,7 @@ from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, ConfigError
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl import settings
 from arctic_plugins.skyrl.checkpoints import CheckpointingTrainer
 from arctic_plugins.skyrl.dispatch import ArcticDispatch

@@ -8,7 +8,7 @@ from typing import Any
 from skyrl.tinker import types
 
 from arctic_core import ArcticRLClient, Sample, UnsupportedError
-from arctic_plugins import vllm
+from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.tinker.answers import answer
 from arctic_plugins.tinker.losses import token_ids
 
@@ -45,7 +45,7 @@ def _submit(client: ArcticRLClient, batch: Any, requests: dict[str, range], scor
         given = asked.model_dump(exclude={"stop_tokens", "stop_strings"})
         given |= {"n": len(indices), "stop": asked.stop_strings, "stop_token_ids": asked.stop_tokens}
         given["skip_special_tokens"] = False  # a stop string may be one, or hold one
-        params = vllm.sampling_params(given, client.capabilities.max_seq_len - len(prompt))
+        params = vllm_settings.sampling_params(given, client.capabilities.max_seq_len - len(prompt))
         replies = client.generate([prompt], params)
         accepted.append(Sample(prompt))
         return partial(output, replies, len(accepted) - 1)

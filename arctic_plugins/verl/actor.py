@@ -13,8 +13,8 @@ from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
 from arctic_core import ArcticRLClient, CheckpointError, Feature, folders
-from arctic_plugins.exports import delete_export
-from arctic_plugins.policy import Policy, entropy_for_logging, rate_by_step
+from arctic_plugins.adapter.exports import delete_export
+from arctic_plugins.adapter.policy import Policy, entropy_for_logging, rate_by_step
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 

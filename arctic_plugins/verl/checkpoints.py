@@ -6,10 +6,11 @@ from typing import Any
 from omegaconf import DictConfig, OmegaConf
 
 from arctic_core import ConfigError, Fact, Origin
-from arctic_plugins import adaptive_kl, run_origin
-from arctic_plugins.policy import Policy
-from arctic_plugins.rescue import Rescue
-from arctic_plugins.run_checkpoints import Layout, RunCheckpoints
+from arctic_plugins.adapter import adaptive_kl
+from arctic_plugins.adapter.policy import Policy
+from arctic_plugins.adapter.rescue import Rescue
+from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
+from arctic_plugins.tasks import run_origin
 from arctic_plugins.verl.actor import delete_saved
 from arctic_plugins.verl.placement import base_trainer
 from arctic_plugins.verl.settings import client_config

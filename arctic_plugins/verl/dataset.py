@@ -8,10 +8,10 @@ import numpy as np
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
 from arctic_core import ConfigError
-from arctic_plugins.notices import notify
-from arctic_plugins.problems import Message, Problem
-from arctic_plugins.prompts import Rows, describe_long, prompt_lengths
+from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks import Task, load_sources
+from arctic_plugins.tasks.problems import Message, Problem
+from arctic_plugins.tasks.prompts import Rows, describe_long, prompt_lengths
 from arctic_plugins.verl.task import task_of
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from verl.utils.metric import Metric
 from verl.workers.utils.losses import ppo_loss
 
 from arctic_core import ArcticRLClient, Sample
-from arctic_plugins import verl_terms
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter import verl_loss_names
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.verl.tensors import response_samples, to_model_output, to_samples
 
 
@@ -25,7 +25,7 @@ class ActorLoss:
         self._actor = actor
         # By the function, because a user may register one of their own under verl's name.
         self._on_backend = get_policy_loss_fn(actor.policy_loss.loss_mode) is compute_policy_loss_vanilla
-        self._ppo = verl_terms.ppo_loss(vars(actor))
+        self._ppo = verl_loss_names.ppo_loss(vars(actor))
 
     def backward(self, policy: Policy, data: TensorDict) -> dict[str, float]:
         temperature = tu.get(data, "temperature")
@@ -49,10 +49,12 @@ class ActorLoss:
 
     def _in_one_pass(self, client: ArcticRLClient, data: TensorDict, temperature: float) -> dict[str, float]:
         mask = data["response_mask"].unbind()
-        fields = {ours: data[theirs].unbind() for ours, theirs in verl_terms.FIELDS.items() if theirs in data}
+        fields = {
+            ours: data[theirs].unbind() for ours, theirs in verl_loss_names.FIELDS.items() if theirs in data
+        }
         fields["weights"] = self._aggregation_weights(data, mask)
         result = client.fwd_bwd(to_samples(data, mask, fields), self._ppo, temperature).result()
-        return verl_terms.metrics(result, self._ppo)
+        return verl_loss_names.metrics(result, self._ppo)
 
     def _aggregation_weights(self, data: TensorDict, mask: Sequence[Tensor]) -> list[Tensor]:
         """verl's aggregation is linear, so its gradient is each token's weight."""

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from arctic_plugins.legacy.deepspeed import training_settings
-from arctic_plugins.recipe_keys import flatten
+from arctic_plugins.adapter.deepspeed_settings import training_settings
+from arctic_plugins.adapter.dotted_keys import flatten
 
 OLD_KEYS = ("sampling_tp_size", "weight_sync", "comms", "rollout", "train")
 # Its HTTP client started a server of its own, of which the in-process engine takes the place.

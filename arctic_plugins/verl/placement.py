@@ -11,7 +11,7 @@ from verl.trainer.ppo import v1
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from arctic_core import ConfigError
-from arctic_plugins.notices import notify
+from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.register import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
 from arctic_plugins.verl.replica import ArcticReplica

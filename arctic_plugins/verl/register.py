@@ -47,7 +47,7 @@ def accept_old_command() -> None:
 def _checked(_root_: Any) -> bool:
     from omegaconf import OmegaConf
 
-    from arctic_core import RUN_FOLDER_VARIABLE
+    from arctic_core.adapter_kit import RUN_FOLDER_VARIABLE
     from arctic_plugins.verl.settings import check_supported, check_trainer_mode
 
     check_trainer_mode(_root_)
@@ -70,7 +70,7 @@ def _trainer_mode(_root_: Any) -> str:
 
 def _ray_cpus(num_storage_units: int) -> int | None:
     """verl waits for ever when its reservations exceed Ray's CPUs. A running cluster takes no count."""
-    from arctic_core import existing_ray_address, usable_cores
+    from arctic_core.adapter_kit import existing_ray_address, usable_cores
 
     return (
         None if existing_ray_address() else max(usable_cores(), num_storage_units + RAY_CPUS_BESIDE_STORAGE)
@@ -78,7 +78,7 @@ def _ray_cpus(num_storage_units: int) -> int | None:
 
 
 def _helpers() -> int:
-    from arctic_core import usable_cores
+    from arctic_core.adapter_kit import usable_cores
 
     return max(1, min(MAX_HELPERS, usable_cores() // CORES_PER_HELPER))
 

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from arctic_plugins.rewards import find_reward
+from arctic_plugins.tasks.rewards import find_reward
 
 
 def compute_score(

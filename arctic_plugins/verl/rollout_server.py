@@ -7,8 +7,8 @@ from typing import Any
 from omegaconf import DictConfig
 
 from arctic_core import InputError, create_arctic_rl_client
-from arctic_plugins import vllm
-from arctic_plugins.seeds import Seeds
+from arctic_plugins.adapter import vllm_settings
+from arctic_plugins.adapter.seeds import Seeds
 
 # In the sampling parameters: where in the run a rollout is, and which attempt at it this is.
 PLACE = "arctic_place"
@@ -59,7 +59,7 @@ class RolloutServer:
         if PLACE in given:
             place, attempt = given.pop(PLACE)
             given.setdefault("seed", self._seeds.draw(place, prompt_ids, attempt))
-        params = vllm.sampling_params(given, room=self._max_length - len(prompt_ids))
+        params = vllm_settings.sampling_params(given, room=self._max_length - len(prompt_ids))
         global_steps = self._global_steps
         (reply,) = await self._client.generate([prompt_ids], params)
         fields = {"token_ids": reply.token_ids, "log_probs": reply.logprobs if wants_logprobs else None}

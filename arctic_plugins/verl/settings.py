@@ -8,9 +8,10 @@ from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from verl.utils.config import omega_conf_to_dataclass
 
-from arctic_core import ArcticRLClientConfig, Feature, SamplingParams, scoring_features
-from arctic_plugins import block, vllm
-from arctic_plugins.notices import notify
+from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
+from arctic_core.adapter_kit import scoring_features
+from arctic_plugins.adapter import remote_backend, vllm_settings
+from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl import old_keys
 
 logger = logging.getLogger(__name__)
@@ -34,8 +35,8 @@ ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.actor.checkpoint.async_save": (False,),
     "actor_rollout_ref.actor.fsdp_config.forward_only": (False,),
-    ACTOR_PRECISION: (*block.BF16, *block.FP32),
-    REF_PRECISION: (*block.BF16, *block.FP32),
+    ACTOR_PRECISION: (*remote_backend.BF16, *remote_backend.FP32),
+    REF_PRECISION: (*remote_backend.BF16, *remote_backend.FP32),
     "actor_rollout_ref.actor.fsdp_config.qat.enable": (False,),
     "actor_rollout_ref.actor.optim.optimizer": ("AdamW",),
     "actor_rollout_ref.actor.optim.optimizer_impl": ("torch.optim",),
@@ -100,11 +101,11 @@ PLACEMENT = {
 def check_trainer_mode(config: DictConfig) -> None:
     unresolved: Any = OmegaConf.to_container(config.trainer.v1)  # resolving ours would import the trainer
     if (mode := unresolved["trainer_mode"]) not in ("${arctic.trainer_mode:}", "remote_backend"):
-        block.refuse([f"trainer.v1.trainer_mode={mode} (leave it out: training is synchronous)"])
+        remote_backend.refuse([f"trainer.v1.trainer_mode={mode} (leave it out: training is synchronous)"])
 
 
 def check_supported(config: DictConfig) -> None:
-    problems = block.unsupported(SUPPORTED, partial(OmegaConf.select, config))
+    problems = remote_backend.unsupported(SUPPORTED, partial(OmegaConf.select, config))
     problems += _algorithm_problems(config)
     if (name := OmegaConf.select(config, "actor_rollout_ref.rollout.name", default=NAME)) not in SAMPLERS:
         problems.append(f"actor_rollout_ref.rollout.name={name} (use {NAME}: the backend does the sampling)")
@@ -124,7 +125,7 @@ def check_supported(config: DictConfig) -> None:
         problems.append(
             f"actor_rollout_ref.actor.optim.override_optimizer_config with {unknown} (remove them)"
         )
-    block.refuse(problems)
+    remote_backend.refuse(problems)
 
 
 def _algorithm_problems(config: DictConfig) -> list[str]:
@@ -172,15 +173,15 @@ def client_config(config: DictConfig) -> ArcticRLClientConfig:
     derived = _derived_settings(config)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
-        block.refuse(
-            [f"{name}.{each}" for each in block.unsupported(OTHER_SAMPLERS_SUPPORTED, arguments.get)]
+        remote_backend.refuse(
+            [f"{name}.{each}" for each in remote_backend.unsupported(OTHER_SAMPLERS_SUPPORTED, arguments.get)]
         )
-        settings, ignored_by_sampler = vllm.engine_settings(name, arguments)
+        settings, ignored_by_sampler = vllm_settings.engine_settings(name, arguments)
         derived |= settings
         ignored += ignored_by_sampler
     if ignored:
         notify(logger, f"These have no effect: {', '.join(ignored)}.")
-    return block.client_config(chosen, derived)
+    return remote_backend.client_config(chosen, derived)
 
 
 def _lora(model: DictConfig) -> dict[str, Any] | None:
@@ -207,7 +208,7 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
         "trust_remote_code": model.trust_remote_code,
         "log_prob_gpus": int(need_reference_policy(config)),
         # bfloat16 is verl's default and meant for GPUs, so it becomes float32 on a CPU.
-        "dtype": "float32" if precisions & set(block.FP32) else "auto",
+        "dtype": "float32" if precisions & set(remote_backend.FP32) else "auto",
         "max_seq_len": rollout.max_model_len or rollout.prompt_length + rollout.response_length,
         "seed": rollout.seed,
         "optimizer": {

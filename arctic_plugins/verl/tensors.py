@@ -14,7 +14,7 @@ from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
 from arctic_core import InputError, Sample
-from arctic_plugins.policy import samples_from_tails
+from arctic_plugins.adapter.policy import samples_from_tails
 
 
 def to_samples(

@@ -12,12 +12,13 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1 import register_trainer
 from verl.utils import tensordict_utils as tu
 
-from arctic_core import BackendError, Role, RunSummary, StepReport, report_config
-from arctic_plugins.policy import seconds_by_phase
+from arctic_core import BackendError, Role
+from arctic_core.adapter_kit import RunSummary, StepReport, report_config
+from arctic_plugins.adapter.policy import seconds_by_phase
 from arctic_plugins.verl import estimators
+from arctic_plugins.verl.agent_loops import ArcticLoopManager, Failures
 from arctic_plugins.verl.checkpoints import CheckpointingTrainer
 from arctic_plugins.verl.placement import ForwarderPools, fit_placement
-from arctic_plugins.verl.rollouts import ArcticLoopManager, Failures
 from arctic_plugins.verl.settings import NAME, check_supported
 
 TRAINER_MODE = NAME

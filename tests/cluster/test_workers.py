@@ -19,7 +19,7 @@ from arctic_core import (
     Role,
     StateError,
 )
-from arctic_core.transports.ray_cluster import existing_ray_address, in_ray_worker
+from arctic_core.transports.ray.cluster import existing_ray_address, in_ray_worker
 from tests import reference
 from tests.processes import wait_until
 
@@ -151,7 +151,11 @@ def test_replicas_syncs_sleep_and_faults(make_client, tiny_model):
     for worker in workers_of(client, Role.TRAINING):
         inside(
             worker,
-            lambda _: setattr(__import__("arctic_core.engine.buckets").engine.buckets, "BUCKET_BYTES", 2000),
+            lambda _: setattr(
+                __import__("arctic_core.engine.distributed.buckets").engine.distributed.buckets,
+                "BUCKET_BYTES",
+                2000,
+            ),
         )
     prompts = [[4, 5, 6], [7], [8, 9], [4, 5, 6]]
     for step in range(2):

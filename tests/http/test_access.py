@@ -8,7 +8,7 @@ import pytest
 
 from arctic_core import ConfigError
 from arctic_core.server import socket_owner
-from arctic_core.serving import lock_data_dir
+from arctic_core.server.serving import lock_data_dir
 from tests.servers import PREFIX, serving, status_for_another_user
 
 needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as another user")

@@ -42,7 +42,7 @@ def test_a_jobs_life(server, ask, make_client, quick_polls, tiny_model, tmp_path
 
     assert "job running" in ask("logs", job, "--sub-job", "sampling")
     assert f"It has {client.jobs.sampling}" in ask("logs", job, "--sub-job", "critic", status=2)
-    monkeypatch.setattr("arctic_core.cli.service.FOLLOW_INTERVAL_S", 0.02)
+    monkeypatch.setattr("arctic_core.cli.job_commands.FOLLOW_INTERVAL_S", 0.02)
     threading.Timer(0.3, client.shutdown).start()
     followed = ask("logs", job, "--follow")
     if server.board.options.cortex_only:
@@ -75,6 +75,6 @@ def test_a_servers_text_is_shown_as_text(server, ask):
 
 def test_plugins_are_listed(capsys):
     assert main(["plugins", "--json"]) == 0
-    assert {"kind": "framework", "name": "verl", "plugin": "arctic_plugins.verl.framework"} in json.loads(
+    assert {"kind": "framework", "name": "verl", "plugin": "arctic_plugins.verl.launcher"} in json.loads(
         capsys.readouterr().out
     )

@@ -15,7 +15,7 @@ import pytest
 
 from arctic_core import Capabilities, InputError, PPOLoss
 from arctic_core.server import cortex_training
-from arctic_core.transports.http import lowering
+from arctic_core.transports.http.cortex import payloads
 from arctic_core.wire import chunks, frames
 from tests import reference
 from tests.servers import PREFIX, proxying
@@ -194,7 +194,7 @@ def as_weighted(payload):
 )
 def test_the_stand_in_takes_a_training_payload_only_in_the_form_that_they_send(edit, message):
     batch = PPOLoss().batch(reference.grouped_samples())
-    edit(payload := lowering.grpo_payload(batch, PPOLoss(), 1.0, 1))
+    edit(payload := payloads.grpo_payload(batch, PPOLoss(), 1.0, 1))
     limits = Capabilities(vocab_size=100, max_seq_len=100, has_tokenizer=True, shares_prompts=False)
     with pytest.raises(InputError, match=message) if message else nullcontext():
         read, _ = cortex_training.training_batch(

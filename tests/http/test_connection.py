@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 from arctic_core import ArcticError, ArcticRLClientConfig, BackendError, CheckpointError, ConfigError
-from arctic_core.transports.http import rest
-from arctic_core.transports.http.connection import Connection
-from arctic_core.transports.http.endpoint import find_endpoint
+from arctic_core.transports.http.connection import rest
+from arctic_core.transports.http.connection.clients import Connection
+from arctic_core.transports.http.connection.endpoint import find_endpoint
 from tests.servers import Reply, proxying
 
 pytestmark = pytest.mark.usefixtures("quick_polls")

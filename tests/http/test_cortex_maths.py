@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from arctic_core import BackendError, Feature, PPOLoss, UnsupportedError
-from arctic_core.function_loss import LINEAR_LOSS
-from arctic_core.transports.http import cortex_dialect, lowering, remote_job
+from arctic_core.api.linearize import LINEAR_LOSS
+from arctic_core.transports.http.cortex import dialect, payloads
+from arctic_core.transports.http.job import remote_job
 from arctic_core.wire import chunks, frames
 from tests import reference
 from tests.http.services import editing, noisy, on_ranks
@@ -49,8 +50,8 @@ def test_the_incumbents_grpo_gives_our_engines_gradient_on_our_payloads(client, 
     for name, (loss, fields) in ONE_PASS.items():
         for ranks in (1, 4, 8):
             batch = loss.batch(samples_with(**fields))
-            assert lowering.fits_grpo(loss, batch)
-            payload = lowering.grpo_payload(batch, loss, 1.0, ranks)
+            assert payloads.fits_grpo(loss, batch)
+            payload = payloads.grpo_payload(batch, loss, 1.0, ranks)
             inputs = {key: torch.as_tensor(value) for key, value in payload["kwargs"].items()}
             logits[name, ranks] = model(**inputs | {"use_cache": False}).logits
             (tmp_path / f"{name}-{ranks}.payload").write_bytes(b"".join(frames.encode(payload)))
@@ -80,8 +81,8 @@ def assert_trains_like(remote, local, loss="ppo", samples=None, temperature=1.0)
 
 @pytest.mark.parametrize("name", [*ONE_PASS, *TWO_PASSES])
 def test_every_loss_in_split_and_chunked_requests(name, cortex_server, make_client, client, monkeypatch):
-    monkeypatch.setattr(cortex_dialect, "MAX_BACKWARD_CELLS", 110)
-    monkeypatch.setattr(cortex_dialect, "MAX_FORWARD_CELLS", 60)
+    monkeypatch.setattr(dialect, "MAX_BACKWARD_CELLS", 110)
+    monkeypatch.setattr(dialect, "MAX_FORWARD_CELLS", 60)
     monkeypatch.setattr(remote_job, "MAX_POST_BYTES", chunks.HEADER_ALLOWANCE + 3000)
     loss, fields = (ONE_PASS | TWO_PASSES)[name]
     with (

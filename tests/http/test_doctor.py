@@ -10,7 +10,7 @@ import torch
 
 from arctic_core import PPOLoss
 from arctic_core.cli import main
-from arctic_core.engine import drawing
+from arctic_core.engine.decoding import token_sampling
 from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.scorer import Scorer
 from arctic_core.engine.trainer import Trainer
@@ -132,7 +132,7 @@ def forgetful(real, self, **arguments):
 FAULTS = {
     "token alignment": (Scorer, "forward", shifted),
     "sampler against trainer": (
-        drawing,
+        token_sampling,
         "_log_softmax",
         lambda real, logits, temperature: real(logits, 1.3 * temperature),
     ),
@@ -141,7 +141,7 @@ FAULTS = {
         "_score",
         lambda real, self, states, chunk, _, entropy: real(self, states, chunk, 1.0, entropy),
     ),
-    "temperature in the sampler": (drawing, "_log_softmax", lambda real, logits, _: real(logits, 1.0)),
+    "temperature in the sampler": (token_sampling, "_log_softmax", lambda real, logits, _: real(logits, 1.0)),
     "gradient scale": (Trainer, "step", doubled),
     "gradient clipping": (
         Trainer,

@@ -15,8 +15,9 @@ import pytest
 import torch
 
 from arctic_core import ArcticError, BackendError, DeadlineError, OutcomeUnknownError, create_arctic_rl_client
-from arctic_core.server import jobs
-from arctic_core.transports.http import polling, transport
+from arctic_core.server import job_registry
+from arctic_core.transports.http import transport
+from arctic_core.transports.http.job import polling
 from tests import reference
 from tests.processes import wait_until
 from tests.servers import PREFIX, RESET, Call, Reply, proxying
@@ -277,9 +278,11 @@ def test_a_create_that_arrives_late_leaves_no_second_job(cortex_server, make_cli
 
 
 def test_fault_26_the_idle_time_out_ends_only_a_job_whose_owner_is_silent(server, make_client, monkeypatch):
-    real = jobs.Job.live
-    monkeypatch.setattr(jobs.Job, "live", lambda job, plans, timeout_s: real(job, plans, timeout_s / 1000))
-    monkeypatch.setattr(jobs, "IDLE_CHECK_INTERVAL_S", 0.05)
+    real = job_registry.Job.live
+    monkeypatch.setattr(
+        job_registry.Job, "live", lambda job, plans, timeout_s: real(job, plans, timeout_s / 1000)
+    )
+    monkeypatch.setattr(job_registry, "IDLE_CHECK_INTERVAL_S", 0.05)
     silent = make_client(**server.settings())
     (silent_job,) = server.board.active
     monkeypatch.setattr(transport, "KEEP_ALIVES_PER_IDLE_TIMEOUT", 10_000)

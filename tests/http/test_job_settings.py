@@ -15,7 +15,7 @@ from arctic_core import (
     create_arctic_rl_client,
 )
 from arctic_core.server.job_config import JobSpec, plan_engines
-from arctic_core.transports.http.job_spec import ModelFacts, job_body
+from arctic_core.transports.http.job.job_spec import ModelFacts, job_body
 from tests import reference
 from tests.servers import PREFIX, serving
 

@@ -25,12 +25,14 @@ from arctic_core import (
     OutcomeUnknownError,
     StateError,
 )
-from arctic_core.engine import export, sampler, scorer
-from arctic_core.engine.jobs import compute_thread
+from arctic_core.api.jobs import Role
+from arctic_core.engine import sampler, scorer
+from arctic_core.engine.checkpoint import export
+from arctic_core.engine.runner import compute_thread
 from arctic_core.futures import spawn
-from arctic_core.jobs import Role
-from arctic_core.server import incoming, storage, work
-from arctic_core.transports.http import gathering, rest, retries
+from arctic_core.server import incoming, request_table, storage
+from arctic_core.transports.http.connection import rest, retries
+from arctic_core.transports.http.cortex import gathering
 from arctic_core.wire import frames, native
 from tests import reference
 from tests.http.test_faults import is_step, once
@@ -262,8 +264,8 @@ def test_replies_text_stays_out_of_the_frames_header():
 
 
 def test_results_that_nobody_has_read_outlast_those_that_were(own_server, make_client, monkeypatch):
-    monkeypatch.setattr(work, "KEPT_RESULT_BYTES", 1)
-    monkeypatch.setattr(work, "RESULT_CHUNK_BYTES", 8300)
+    monkeypatch.setattr(request_table, "KEPT_RESULT_BYTES", 1)
+    monkeypatch.setattr(request_table, "RESULT_CHUNK_BYTES", 8300)
     remote = make_client(**own_server.settings())
     monkeypatch.setattr(type(remote._transport._dialect), "generate_limits", (1 << 20, 4))
     replies = remote.generate([[4]], {"n": 16, "max_tokens": 8, "ignore_eos": True}).result()
@@ -290,7 +292,7 @@ def test_hostile_headers_and_stalled_bodies_are_refused(own_server, make_client,
 
 def test_the_servers_own_fault_is_a_500_with_a_traceback(own_server, make_client, monkeypatch, caplog):
     remote = make_client(**own_server.settings())
-    monkeypatch.setattr(work.Work, "report", lambda *_, **__: None.size)
+    monkeypatch.setattr(request_table.Work, "report", lambda *_, **__: None.size)
     with pytest.raises(BackendError, match="The server failed"):
         remote.wake_training().result()
     assert any(record.exc_info and record.levelno == logging.ERROR for record in caplog.records)

@@ -18,8 +18,8 @@ import httpx
 import pytest
 
 from arctic_core import ArcticRLClientConfig, BackendError, ConfigError
-from arctic_core.transports.http import rest, session
-from arctic_core.transports.http.endpoint import find_endpoint
+from arctic_core.transports.http.connection import rest, session
+from arctic_core.transports.http.connection.endpoint import find_endpoint
 from tests import reference
 from tests.http.snowflake_account import HIDDEN_HOST, PASSWORD, Account, company_proxy, private_certificate
 from tests.processes import wait_until

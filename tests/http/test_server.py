@@ -12,8 +12,8 @@ import pytest
 
 from arctic_core import ConfigError, PPOLoss
 from arctic_core.cli import main
-from arctic_core.server import app, work
-from arctic_core.transports.http import lowering
+from arctic_core.server import app, request_table
+from arctic_core.transports.http.cortex import payloads
 from arctic_core.wire import chunks, frames
 from tests import reference
 from tests.processes import wait_until
@@ -160,7 +160,7 @@ def test_limits_are_refused_and_the_job_carries_on(own_server, make_client, monk
 def test_a_chunk_group_or_request_key_runs_once(own_server, make_client, client, monkeypatch):
     remote = make_client(**own_server.settings())
     api, job = own_server.api, path_of(remote)
-    payload = lowering.grpo_payload(PPOLoss().batch(reference.grouped_samples()), PPOLoss(), 1.0, 1)
+    payload = payloads.grpo_payload(PPOLoss().batch(reference.grouped_samples()), PPOLoss(), 1.0, 1)
     first, *rest = map(b"".join, chunks.split(frames.encode(payload), "request_chunk", 12_000, "fwd-bwd"))
     assert (
         api.post(f"{job}/forward-backward", content=rest[0]).json()["code"] == "chunk_group_restart_required"
@@ -179,7 +179,7 @@ def test_a_chunk_group_or_request_key_runs_once(own_server, make_client, client,
     reference.train(client, 1)
     reference.assert_same_gradient(reference.last_gradient(remote), reference.last_gradient(client))
 
-    monkeypatch.setattr(work, "KEPT_UNREAD", 1)
+    monkeypatch.setattr(request_table, "KEPT_UNREAD", 1)
     remote.wake_training().result()
     assert api.post(f"{job}/step", json={}, headers={"Idempotency-Key": "k"}).status_code == 410
 
@@ -208,7 +208,7 @@ def test_a_chunk_group_or_request_key_runs_once(own_server, make_client, client,
 )
 def test_the_services_payload_rules_are_enforced(edit, message, cortex_server, make_client):
     client = make_client(**cortex_server.settings(), sampling_gpus=0)
-    payload = lowering.grpo_payload(PPOLoss().batch(reference.grouped_samples()), PPOLoss(), 1.0, 1)
+    payload = payloads.grpo_payload(PPOLoss().batch(reference.grouped_samples()), PPOLoss(), 1.0, 1)
     edit(payload)
     reply = post_frame(cortex_server, f"{path_of(client)}/forward-backward", payload)
     assert (reply.status_code, reply.json()["code"]) == (400, "517602")

@@ -13,7 +13,7 @@ from skyrl.backends.skyrl_train.workers.worker import PolicyWorkerBase
 from skyrl.train.dataset.preprocess import convert_prompts_responses_to_batch_tensors
 from skyrl.train.trainer import RayPPOTrainer
 
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl.dispatch import ArcticDispatch
 from arctic_plugins.skyrl.loss import PolicyLoss
 from arctic_plugins.skyrl.overrides import parse_overrides

@@ -5,7 +5,7 @@ import pytest
 from arctic_core import ConfigError
 from arctic_core.cli.recipes import load_recipe
 from arctic_plugins.skyrl.experiment import ArcticExperiment
-from arctic_plugins.skyrl.framework import command
+from arctic_plugins.skyrl.launcher import command
 from arctic_plugins.skyrl.overrides import parse_overrides
 from arctic_plugins.skyrl.problems import ProblemDataset
 from arctic_plugins.tasks import Task

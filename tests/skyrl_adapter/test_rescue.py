@@ -21,7 +21,7 @@ def failing_at_call(number, function):
 
 
 def test_a_failed_run_saves_its_last_step_and_resumes_with_the_next_prompts(train, tmp_path, monkeypatch):
-    monkeypatch.setattr("arctic_plugins.notices.report_notice", (notices := []).append)
+    monkeypatch.setattr("arctic_plugins.adapter.notices.report_notice", (notices := []).append)
     _, unbroken = train(*RUN, f"trainer.ckpt_path={tmp_path}/unbroken")
     scoring = failing_at_call(2, ArcticTrainer.fwd_logprobs_values_reward)
     monkeypatch.setattr(ArcticTrainer, "fwd_logprobs_values_reward", scoring)

@@ -55,7 +55,7 @@ def test_an_export_into_the_checkpoints_folder_leaves_the_checkpoint(train, tmp_
 
 @pytest.mark.parametrize("asynchronous", [False, True])
 def test_a_finished_run_trains_nothing_more(asynchronous, train, tmp_path, monkeypatch):
-    monkeypatch.setattr("arctic_plugins.notices.report_notice", (notices := []).append)
+    monkeypatch.setattr("arctic_plugins.adapter.notices.report_notice", (notices := []).append)
     common = [*SAVING, "trainer.hf_save_interval=2"]
     if asynchronous:
         common += [
@@ -119,7 +119,7 @@ def test_a_fresh_run_and_a_branch_leave_the_earlier_run_as_it_is(train, tmp_path
 def test_a_save_that_was_cut_short_is_passed_over_and_cleared(train, tmp_path, monkeypatch):
     train(*SAVING)
     with monkeypatch.context() as patch:
-        patch.setattr("arctic_plugins.run_checkpoints.StepRecord.write", lambda *_: 1 / 0)
+        patch.setattr("arctic_plugins.adapter.run_checkpoints.StepRecord.write", lambda *_: 1 / 0)
         with pytest.raises(ZeroDivisionError):
             train(*SAVING, "trainer.max_training_steps=3")
     (tmp_path / "run/global_step_1/arctic_run.json").write_text("")
@@ -142,7 +142,7 @@ def test_a_marker_that_was_set_back_is_honoured_and_the_later_steps_stay(train, 
 
 
 def test_two_runs_at_once_do_not_share_a_folder(train, overrides, client, tmp_path, monkeypatch):
-    monkeypatch.setattr("arctic_plugins.run_checkpoints.LOCK_WAIT_S", 0)
+    monkeypatch.setattr("arctic_plugins.adapter.run_checkpoints.LOCK_WAIT_S", 0)
     first = open_run(parse_overrides(overrides()), [], client.config)
     train(*SAVING)
     assert (first.folder, steps(first.folder), steps(first.folder / "run_2")) == (
@@ -153,7 +153,9 @@ def test_two_runs_at_once_do_not_share_a_folder(train, overrides, client, tmp_pa
 
     held = []
     with monkeypatch.context() as patch:
-        patch.setattr("arctic_plugins.run_checkpoints.RunCheckpoints.close", lambda run: held.append(run))
+        patch.setattr(
+            "arctic_plugins.adapter.run_checkpoints.RunCheckpoints.close", lambda run: held.append(run)
+        )
         train(*SAVING)
     with pytest.raises(ConfigError, match="is still going on"):
         train(*SAVING)

@@ -12,7 +12,7 @@ from verl.utils.torch_functional import get_cosine_schedule_with_warmup
 from verl.workers.utils.padding import response_from_nested
 
 from arctic_core import CheckpointError
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.settings import actor_config, client_config

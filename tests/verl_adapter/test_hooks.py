@@ -4,7 +4,7 @@ import pytest
 from verl.trainer.ppo.core_algos import POLICY_LOSS_REGISTRY, agg_loss
 from verl.utils.config import omega_conf_to_dataclass
 
-from arctic_plugins.policy import Policy
+from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.settings import actor_config
 from tests import reference

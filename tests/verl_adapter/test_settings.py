@@ -12,7 +12,7 @@ from omegaconf.errors import InterpolationResolutionError
 
 from arctic_core import ConfigError, InputError, LoraConfig, UnsupportedError
 from arctic_plugins.verl.backend import ArcticBackend
-from arctic_plugins.verl.framework import _textual_keys
+from arctic_plugins.verl.launcher import _textual_keys
 from arctic_plugins.verl.rollout_server import RolloutServer
 from arctic_plugins.verl.settings import (
     ACTOR_PRECISION,

@@ -7,19 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from arctic_core.batch import Batch, runs_within
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.batch import Batch, runs_within
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import JobHandles
+from arctic_core.api.linearize import LINEAR_LOSS, linearize_terms
+from arctic_core.api.losses import Loss
+from arctic_core.api.results import CheckpointResult, Generation, LossResult, combine_losses
+from arctic_core.api.samples import Floats
+from arctic_core.api.sampling_params import SequenceRequest
+from arctic_core.api.transport import Op, Request
 from arctic_core.errors import UnsupportedError
-from arctic_core.function_loss import LINEAR_LOSS, linearize_terms
-from arctic_core.jobs import JobHandles
-from arctic_core.losses import Loss
 from arctic_core.plugins import losses
-from arctic_core.results import CheckpointResult, Generation, LossResult, combine_losses
-from arctic_core.samples import Floats
-from arctic_core.sampling import SequenceRequest
-from arctic_core.transports.base import Op, Request
-from arctic_core.transports.http.remote_checkpoints import RemoteCheckpoints
-from arctic_core.transports.http.remote_job import RemoteJob
+from arctic_core.transports.http.job.remote_checkpoints import RemoteCheckpoints
+from arctic_core.transports.http.job.remote_job import RemoteJob
 from arctic_core.wire import native
 
 

@@ -6,19 +6,20 @@ from contextlib import AsyncExitStack, suppress
 from typing import Any
 from urllib.parse import urlsplit
 
-from arctic_core.config import ArcticRLClientConfig
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, ServerState, require_features
+from arctic_core.api.transport import Op, Request, Transport
 from arctic_core.errors import ArcticError, BackendError, ConfigError
-from arctic_core.jobs import Capabilities, Feature, JobHandles, Role, ServerState, require_features
-from arctic_core.progress import report_activity
-from arctic_core.transports.base import Op, Request, Transport
-from arctic_core.transports.http import job_spec, probes
-from arctic_core.transports.http.cortex_dialect import CortexDialect, Findings
+from arctic_core.run_events import report_activity
+from arctic_core.transports.http.connection.endpoint import Endpoint, find_endpoint
+from arctic_core.transports.http.connection.rest import RefusedError, RestClient
+from arctic_core.transports.http.cortex import probes
+from arctic_core.transports.http.cortex.dialect import CortexDialect, Findings
 from arctic_core.transports.http.dialect import Dialect, NativeDialect
-from arctic_core.transports.http.endpoint import Endpoint, find_endpoint
-from arctic_core.transports.http.job_spec import ModelFacts
-from arctic_core.transports.http.ownership import Ownership
-from arctic_core.transports.http.remote_job import RemoteJob
-from arctic_core.transports.http.rest import RefusedError, RestClient
+from arctic_core.transports.http.job import job_spec
+from arctic_core.transports.http.job.job_spec import ModelFacts
+from arctic_core.transports.http.job.ownership import Ownership
+from arctic_core.transports.http.job.remote_job import RemoteJob
 from arctic_core.wire.frames import parse_json
 from arctic_core.wire.native import EXTENSIONS
 

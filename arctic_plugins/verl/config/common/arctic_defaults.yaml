@@ -19,7 +19,7 @@ actor_rollout_ref:
     tensor_model_parallel_size: 1
     agent:
       num_workers: "${arctic.helpers:}"
-      agent_loop_manager_class: arctic_plugins.verl.rollouts.ArcticLoopManager
+      agent_loop_manager_class: arctic_plugins.verl.agent_loops.ArcticLoopManager
 
 data:
   # A data set gets only this block.

@@ -1,0 +1,18 @@
+"""What the built-in adapters need of the core besides its top-level names. A user's program needs none."""
+
+from arctic_core.api.jobs import scoring_features
+from arctic_core.errors import suggest
+from arctic_core.run_events import RUN_FOLDER_VARIABLE, RunSummary, StepReport, report_config, report_notice
+from arctic_core.transports.ray.cluster import existing_ray_address, usable_cores
+
+__all__ = [
+    "RUN_FOLDER_VARIABLE",
+    "RunSummary",
+    "StepReport",
+    "existing_ray_address",
+    "report_config",
+    "report_notice",
+    "scoring_features",
+    "suggest",
+    "usable_cores",
+]

@@ -1,0 +1,141 @@
+"""Samples as they travel: a few flat arrays, with values for the unmasked tokens only."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from arctic_core.api.samples import Floats, Ints, Sample
+
+
+def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
+    """Concatenate arrays, of which there may be none."""
+    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
+
+
+def runs_within(
+    sizes: Sequence[int], max_total: int, max_count: int, *, padded: bool = False
+) -> Iterator[slice]:
+    """Consecutive runs under both limits. If `padded`, each item counts as much as its run's largest."""
+    start = total = largest = 0
+    for index, size in enumerate(sizes):
+        count = index - start + 1
+        total, largest = total + size, max(largest, size)
+        if count > 1 and (count > max_count or (count * largest if padded else total) > max_total):
+            yield slice(start, index)
+            start, total, largest = index, size, size
+    if sizes:
+        yield slice(start, len(sizes))
+
+
+def prefix_order(rows: Sequence[Ints]) -> list[int]:
+    """Row numbers in an order that puts rows with a common prefix side by side."""
+    return sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
+
+
+def _shared_length(left: Ints, right: Ints) -> int:
+    length = min(len(left), len(right))
+    differs = left[:length] != right[:length]
+    return int(differs.argmax()) if differs.any() else length
+
+
+def shared_with_previous(rows: Sequence[Ints]) -> list[int]:
+    return [0, *(_shared_length(left, right) for left, right in pairwise(rows))]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A *target* is an unmasked token. Targets are numbered in row order."""
+
+    token_ids: Ints
+    loss_mask: NDArray[np.bool_]
+    offsets: Ints
+    """Row `i` is `offsets[i]:offsets[i + 1]` of the two arrays above."""
+    fields: dict[str, Floats] = field(default_factory=dict)
+    """The loss's inputs, one value per target."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Sample], fields: dict[str, Floats] | None = None) -> Self:
+        return cls(
+            token_ids=join([sample.token_ids for sample in samples], np.int64),
+            loss_mask=join([sample.loss_mask for sample in samples], np.bool_),
+            offsets=np.cumsum([0, *map(len, samples)], dtype=np.int64),
+            fields=fields or {},
+        )
+
+    @property
+    def num_targets(self) -> int:
+        return int(np.count_nonzero(self.loss_mask))
+
+    @property
+    def num_unique_tokens(self) -> int:
+        """With each prefix that rows share counted once."""
+        rows = self.rows(self.token_ids)
+        return len(self.token_ids) - sum(shared_with_previous([rows[index] for index in prefix_order(rows)]))
+
+    @property
+    def lengths(self) -> Ints:
+        return np.diff(self.offsets)
+
+    @property
+    def target_offsets(self) -> Ints:
+        """Row `i` has the targets `target_offsets[i]` to `target_offsets[i + 1] - 1`."""
+        return np.searchsorted(np.flatnonzero(self.loss_mask), self.offsets)
+
+    def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
+        """The rows that have targets, like ones together, with the numbers of each part's targets."""
+        order = self._order()
+        runs = runs_within(self.lengths[order].tolist(), max_cells, max_rows, padded=padded)
+        return self._select(order[run] for run in runs)
+
+    def divide(self, count: int) -> list[tuple[Self, Ints]]:
+        """The same in `count` parts of about as many unique tokens. A prompt's rows stay together."""
+        order, rows, masks = self._order(), self.rows(self.token_ids), self.rows(self.loss_mask)
+        groups: list[list[int]] = []
+        sizes: list[int] = []
+        earlier_prompt = 0
+        for index, shared in zip(order, shared_with_previous([rows[index] for index in order]), strict=False):
+            # Where every token is a target, only what the rows share shows that they have a prompt.
+            first_target = int(masks[index].argmax())
+            prompt = first_target if first_target > 1 else max(2, len(rows[index]) // 4)
+            if not groups or shared < min(prompt, earlier_prompt):
+                groups.append([])
+                sizes.append(shared)
+            groups[-1].append(index)
+            sizes[-1] += len(rows[index]) - shared
+            earlier_prompt = prompt
+        shares: list[list[int]] = [[] for _ in range(count)]
+        loads = [0] * count
+        for size, group in sorted(zip(sizes, groups, strict=True), reverse=True):
+            lightest = loads.index(min(loads))
+            shares[lightest] += group
+            loads[lightest] += size
+        return list(self._select(shares))
+
+    def _order(self) -> list[int]:
+        has_targets = np.diff(self.target_offsets) > 0
+        return [index for index in prefix_order(self.rows(self.token_ids)) if has_targets[index]]
+
+    def _select(self, choices: Iterable[list[int]]) -> Iterator[tuple[Self, Ints]]:
+        rows, masks, bounds = self.rows(self.token_ids), self.rows(self.loss_mask), self.target_offsets
+        for chosen in choices:
+            targets = join([np.arange(bounds[index], bounds[index + 1]) for index in chosen], np.int64)
+            part = type(self)(
+                join([rows[index] for index in chosen], np.int64),
+                join([masks[index] for index in chosen], np.bool_),
+                np.cumsum([0, *(len(rows[index]) for index in chosen)], dtype=np.int64),
+                {name: values[targets] for name, values in self.fields.items()},
+            )
+            yield part, targets
+
+    def rows(self, flat: NDArray[Any]) -> list[NDArray[Any]]:
+        return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]
+
+    def spread(self, per_target: Floats) -> list[Floats]:
+        """One array per row, as long as the row, with 0.0 at masked tokens and nowhere else."""
+        flat = np.zeros(len(self.token_ids), np.float32)
+        flat[self.loss_mask] = np.where(per_target == 0, -0.0, per_target)  # unlike padding
+        return self.rows(flat)

@@ -1,0 +1,245 @@
+"""The client's configuration."""
+
+import math
+import os
+import re
+import warnings
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from arctic_core.api.jobs import Feature, Role, ServerState
+from arctic_core.api.validated import Settings
+from arctic_core.errors import ConfigError
+
+# How long Cortex itself lets a job wait for GPUs.
+CORTEX_QUEUE_S = 86400
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+PathText = Annotated[
+    str,
+    Field(min_length=1),
+    BeforeValidator(lambda path: os.path.expanduser(path) if isinstance(path, str | os.PathLike) else path),
+]
+
+
+class OptimizerConfig(Settings):
+    """AdamW, gradient clipping and the learning-rate schedule."""
+
+    lr: NonNegativeFloat = 1e-6
+    betas: tuple[Beta, Beta] = (0.9, 0.999)
+    eps: PositiveFloat = 1e-8
+    weight_decay: NonNegativeFloat = 0.0
+    max_grad_norm: PositiveFloat | None = 1.0
+    schedule: Literal["constant", "linear", "cosine"] = "constant"
+    warmup_steps: NonNegativeInt = 0
+    total_steps: PositiveInt | None = None
+    min_lr_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    @model_validator(mode="after")
+    def _decay_needs_a_horizon(self) -> Self:
+        if self.schedule != "constant" and (self.total_steps or 0) <= self.warmup_steps:
+            raise ValueError(
+                f"schedule={self.schedule!r} needs total_steps above warmup_steps={self.warmup_steps}, "
+                f"got {self.total_steps}."
+            )
+        return self
+
+    def learning_rate(self, steps_done: int) -> float:
+        if steps_done < self.warmup_steps:
+            return self.lr * (steps_done + 1) / self.warmup_steps
+        if self.schedule == "constant" or self.total_steps is None:
+            return self.lr
+        progress = min(1.0, (steps_done - self.warmup_steps) / (self.total_steps - self.warmup_steps))
+        left = 1 - progress if self.schedule == "linear" else (1 + math.cos(math.pi * progress)) / 2
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * left)
+
+
+class LoraConfig(Settings):
+    """Train a low-rank adapter and leave the model's own weights frozen."""
+
+    rank: PositiveInt
+    alpha: PositiveInt = 16
+    target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
+    exclude_modules: str | tuple[str, ...] | None = None
+    init: Literal["kaiming", "gaussian"] = "kaiming"
+    adapter_path: PathText | None = None
+
+
+def _variable_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w{0,79}", name, re.ASCII):  # the value is not shown: it may be a token
+        raise ValueError("this must be the name of an environment variable, not the token itself.")
+    return name
+
+
+def _address(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if (
+        parts.scheme not in ("http", "https")
+        or not parts.hostname
+        or "@" in url
+        or parts.query
+        or parts.fragment
+    ):
+        raise ValueError("this must look like http://127.0.0.1:8000, with no password or query in it.")
+    return parts.geturl().rstrip("/")
+
+
+Address = Annotated[str, AfterValidator(_address)]
+
+
+class SourceCheckpoint(Settings):
+    """Weights on the service from which a job starts, in place of the model's own."""
+
+    checkpoint_id: str | None = None
+    source_job_id: str | None = None
+    external_stage_path: str | None = None
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if bool(self.checkpoint_id) != bool(self.source_job_id) or (
+            self.checkpoint_id and self.external_stage_path
+        ):
+            raise ValueError("give either checkpoint_id and source_job_id, or external_stage_path.")
+        return self
+
+
+with warnings.catch_warnings():
+    # The service calls it a schema, and so does a deprecated method of pydantic's.
+    warnings.filterwarnings("ignore", 'Field name "schema"')
+
+    class CortexConfig(Settings):
+        """Where Cortex Training is. It never holds a token, only where to find one."""
+
+        host: str | None = None
+        database: str | None = None
+        schema: str | None = None  # type: ignore[assignment]
+        endpoint: str | None = None
+        pat_env_var: Annotated[str, AfterValidator(_variable_name)] | None = None
+        base_url: Address | None = None
+        connection: str | None = None
+        hardware: (
+            Annotated[Literal["H200", "B200", "B300"], BeforeValidator(lambda name: str(name).upper())] | None
+        ) = None
+        idle_timeout_s: Annotated[int, Field(ge=300, le=604800)] = 1800
+        experiment_name: str | None = None
+        source_checkpoint_info: SourceCheckpoint = SourceCheckpoint()
+        training_config: dict[str, JsonValue] = Field(default_factory=dict)
+        inference_config: dict[str, JsonValue] = Field(default_factory=dict)
+        vllm_config: dict[str, JsonValue] = Field(default_factory=dict)
+
+        @property
+        def source(self) -> dict[str, str]:
+            return self.source_checkpoint_info.model_dump(exclude_none=True)
+
+        def __init__(self, /, **values: Any) -> None:
+            plain: dict[str, Any] = {}
+            for key, value in values.items():
+                name = key.removeprefix("cortex_")
+                if value is not None and plain.setdefault(name, value) != value:
+                    raise ConfigError(f"Both {name} and cortex_{name} are set, and differ. Keep one.")
+            super().__init__(**plain)
+
+
+class ArcticRLClientConfig(Settings):
+    """What to train and where. `docs/configuration.md` describes each key."""
+
+    model_name: PathText
+    backend: str = "onprem"
+    comm_protocol: str = "inprocess"
+    url: Address | None = None
+    cortex: CortexConfig = CortexConfig()
+    backend_options: dict[str, Any] = Field(default_factory=dict, repr=False)
+
+    training_gpus: NonNegativeInt = 1
+    sampling_gpus: NonNegativeInt = 1
+    log_prob_gpus: NonNegativeInt = 0
+    colocate: bool | None = None
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    cpu_threads: PositiveInt | None = None
+
+    sampler: str = "arctic"
+
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    trust_remote_code: bool = False
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    requires: frozenset[Feature] = frozenset()
+    seed: NonNegativeInt = 0
+    optimizer: OptimizerConfig = OptimizerConfig()
+    lora: LoraConfig | None = None
+
+    max_tokens_per_micro_batch: PositiveInt = 8192
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    max_concurrent_sequences: PositiveInt = 256
+    max_cache_tokens: PositiveInt | None = None
+
+    checkpoint_path: PathText | None = None
+    keep_checkpoints: PositiveInt | None = None
+
+    startup_timeout_s: PositiveFloat = 1800.0
+    request_timeout_s: PositiveFloat = 3600.0
+
+    attach_to: ServerState | None = None
+
+    def __init__(self, /, **values: Any) -> None:
+        if values.get("backend") == "local":
+            warnings.warn('backend="local" is deprecated; use backend="onprem".', FutureWarning, stacklevel=2)
+            values["backend"] = "onprem"
+        if any(str(values.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
+            values.setdefault("comm_protocol", "ray")
+        if values.get("backend") == "cortex":
+            values.setdefault("startup_timeout_s", CORTEX_QUEUE_S)
+        super().__init__(**values)
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        # The defaults of these two depend on other keys.
+        derived = {"comm_protocol", "startup_timeout_s"} - self.model_fields_set
+        kept = {key: value for key, value in self if key not in derived}
+        return type(self)(**kept | changes)
+
+    @model_validator(mode="after")
+    def _some_role_has_workers(self) -> Self:
+        if not self.roles:
+            raise ValueError(
+                "training_gpus, sampling_gpus and log_prob_gpus are all 0. Set at least one to 1."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _url_goes_with_http(self) -> Self:
+        if self.backend == "onprem" and (self.comm_protocol == "http") != (self.url is not None):
+            raise ValueError('comm_protocol="http" and url= go together. Set both or neither.')
+        return self
+
+    def check_max_seq_len(self, num_positions: int) -> None:
+        if self.max_seq_len and self.max_seq_len > num_positions:
+            raise ConfigError(
+                f"max_seq_len={self.max_seq_len} is over the {num_positions} positions of "
+                f"{self.model_name!r}. Lower it."
+            )
+
+    @property
+    def features(self) -> frozenset[Feature]:
+        """All that the backend must offer."""
+        return self.requires | ({Feature.LORA} if self.lora else set())
+
+    def num_workers(self, role: Role) -> int:
+        count: int = getattr(self, f"{role}_gpus")
+        return count
+
+    @property
+    def roles(self) -> list[Role]:
+        """The roles that get a job, in the order of creation."""
+        return [role for role in Role if self.num_workers(role)]

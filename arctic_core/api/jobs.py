@@ -1,0 +1,109 @@
+"""What a client knows about its jobs, in a form that can travel to another process."""
+
+from collections.abc import Set
+from enum import StrEnum, auto
+
+from arctic_core.api.validated import Settings
+from arctic_core.errors import StateError, UnsupportedError
+
+
+class Role(StrEnum):
+    """Listed in the order of creation."""
+
+    SAMPLING = "sampling"
+    LOG_PROB = "log_prob"
+    TRAINING = "training"
+
+
+class JobHandles(Settings):
+    """The id of each role's job, or None where the role has no workers."""
+
+    training: str | None = None
+    sampling: str | None = None
+    log_prob: str | None = None
+
+    def get(self, role: Role) -> str | None:
+        job_id: str | None = getattr(self, role)
+        return job_id
+
+    def require(self, role: Role, purpose: str = "This op") -> str:
+        job_id = self.get(role)
+        if job_id is None:
+            raise StateError(
+                f"{purpose} needs a {role} job, and this client has none ({role}_gpus=0). "
+                f"Create the client with {role}_gpus=1."
+            )
+        return job_id
+
+
+class Feature(StrEnum):
+    """What a backend may lack."""
+
+    SCORING = auto()
+    ENTROPY = auto()
+    TRAINING_TEMPERATURE = auto()
+    REFERENCE_TEMPERATURE = auto()
+    SAMPLING_TEMPERATURE = auto()
+    UNFILTERED_LOGPROBS = auto()
+    FILTERED_LOGPROBS = auto()
+    LORA = auto()
+    STEP_OPTIMIZER = auto()
+
+
+# A backend that says nothing of these might ignore the settings behind them.
+_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER}
+
+
+_ABILITIES = {
+    Feature.SCORING: "score tokens with the policy",
+    Feature.ENTROPY: "compute entropy",
+    Feature.TRAINING_TEMPERATURE: "score or train at a temperature other than 1",
+    Feature.REFERENCE_TEMPERATURE: (
+        "score with the reference model at a temperature other than 1 (on Cortex, that needs "
+        "requires=['reference_temperature'])"
+    ),
+    Feature.SAMPLING_TEMPERATURE: "report sampling log-probs at a temperature other than 1",
+    Feature.UNFILTERED_LOGPROBS: "report log-probs from before filters (pass logprobs_mode='processed')",
+    Feature.FILTERED_LOGPROBS: "report log-probs from after filters (pass logprobs_mode='tempered')",
+    Feature.LORA: "train a LoRA adapter",
+    Feature.STEP_OPTIMIZER: "take a step with other Adam settings than those in config.optimizer",
+}
+
+
+def scoring_features(temperature: float, *, reference: bool = False, entropy: bool = False) -> set[Feature]:
+    wanted = {
+        Feature.SCORING: not reference,
+        Feature.ENTROPY: entropy,
+        Feature.REFERENCE_TEMPERATURE if reference else Feature.TRAINING_TEMPERATURE: temperature != 1,
+    }
+    return {feature for feature, needed in wanted.items() if needed}
+
+
+def require_features(needed: Set[Feature], offered: Set[Feature]) -> None:
+    if missing := sorted(_ABILITIES[feature] for feature in needed - offered):
+        raise UnsupportedError(
+            f"This backend cannot {', or '.join(missing)}. Change that setting, or use the onprem backend."
+        )
+
+
+class Capabilities(Settings):
+    """The limits of the running jobs. The client checks input against them before it sends anything."""
+
+    vocab_size: int
+    max_seq_len: int
+    has_tokenizer: bool
+    shares_prompts: bool
+    """Whether a prefix common to several rows is computed once."""
+    features: frozenset[Feature] = frozenset(Feature) - _OPT_IN
+
+    def require(self, needed: Set[Feature]) -> None:
+        require_features(needed, self.features)
+
+
+class ServerState(Settings):
+    """All that another process needs to attach to the same jobs."""
+
+    jobs: JobHandles
+    capabilities: Capabilities
+    address: dict[str, str]
+    """Where the jobs are, in terms that only their transport reads."""

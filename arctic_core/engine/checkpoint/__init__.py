@@ -1,0 +1,1 @@
+"""What the engine writes: resumable checkpoints, and Hugging Face exports."""

@@ -1,0 +1,1 @@
+"""A model on several workers: sharding it, and sending its weights to a sampler."""

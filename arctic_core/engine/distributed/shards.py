@@ -1,0 +1,49 @@
+"""A role's share of the model. One worker has all of it; `fsdp.py` divides it among several."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from arctic_core.api.sampler_engine import WeightPiece
+from arctic_core.engine.model.causal_lm import CausalLM
+
+T = TypeVar("T")
+
+
+class Shards:
+    rank = 0
+    count = 1
+
+    def divide(self, model: CausalLM) -> None:
+        """Leave this worker with only its share, on its device."""
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """Every worker enters this for the same op. If one fails inside, they all do."""
+        yield
+
+    def share(self, value: float = 0.0) -> list[float]:
+        """Each worker's value, once all have got this far."""
+        return [value]
+
+    def from_first(self, value: T) -> T:
+        return value
+
+    def run(self, forward: Callable[[], T], *, is_last: bool) -> T:
+        """One micro-batch's forward pass. Every worker must run as many."""
+        return forward()
+
+    def local(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def own_rows(self, whole: Tensor, like: Tensor) -> Tensor:
+        return whole
+
+    def whole(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def pieces(self, tensors: Mapping[str, Any]) -> list[WeightPiece]:
+        """This worker's rows. Among all workers, each row appears once."""
+        return [WeightPiece(name, 0, tensor) for name, tensor in tensors.items()]

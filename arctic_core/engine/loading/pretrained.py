@@ -1,0 +1,184 @@
+"""Loads a stock transformers model and reads the facts that the engine needs from its config."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from huggingface_hub.errors import EntryNotFoundError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.model_files import DEFAULT_MAX_SEQ_LEN, LENGTH_KEYS, position_limit, rope_blocks
+from arctic_core.engine.loading.source import Source
+from arctic_core.engine.loading.stored_weights import StoredWeights, quantization
+from arctic_core.errors import ArcticError, ModelError
+from arctic_core.folders import ADAPTER_CONFIG
+
+
+@contextmanager
+def _naming_the_model(config: ArcticRLClientConfig) -> Iterator[None]:
+    try:
+        yield
+    except ArcticError:
+        raise
+    except Exception as error:
+        raise ModelError(
+            f"Cannot load model_name={config.model_name!r}. Give the Hugging Face id or folder of a causal "
+            f"language model. transformers said: {error}"
+        ) from error
+
+
+def _refuse_adapter(name: str, *, ask_the_hub: bool) -> None:
+    """Beside a whole model, transformers would apply it unasked and freeze the rest."""
+    if os.path.isdir(name):
+        found = os.path.exists(os.path.join(name, ADAPTER_CONFIG))
+    else:
+        try:
+            found = bool(
+                huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG, local_files_only=not ask_the_hub)
+            )
+        except (OSError, ValueError, EntryNotFoundError):
+            found = False
+    if found:
+        raise ModelError(
+            f"model_name={name!r} holds a peft adapter. Give it as lora.adapter_path, and the model that "
+            f"it was trained on, which its {ADAPTER_CONFIG} names, as model_name."
+        )
+
+
+def load_architecture(config: ArcticRLClientConfig) -> Any:
+    """The model's config. Refuses what can be refused before any weights are read."""
+    with _naming_the_model(config):
+        try:
+            architecture = AutoConfig.from_pretrained(
+                config.model_name, trust_remote_code=config.trust_remote_code
+            )
+        except (OSError, ValueError):
+            _refuse_adapter(config.model_name, ask_the_hub=True)
+            raise
+        _refuse_adapter(config.model_name, ask_the_hub=False)
+        quantization(Source.of(config.model_name))
+    return architecture
+
+
+def find_source(config: ArcticRLClientConfig) -> Source:
+    with _naming_the_model(config):
+        return Source.of(config.model_name)
+
+
+def _auto_class(architecture: Any, *, whole: bool) -> Any:
+    """`AutoModelForCausalLM` takes only the text part of some multimodal models, and refuses others."""
+    if "AutoModelForCausalLM" in (getattr(architecture, "auto_map", None) or ()):
+        return AutoModelForCausalLM
+    kind = type(architecture)
+    if whole or kind not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        is_multimodal = architecture.get_text_config() is not architecture
+        if is_multimodal and kind in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.AutoModelForImageTextToText
+    return AutoModelForCausalLM
+
+
+def outline(config: ArcticRLClientConfig, architecture: Any, *, whole: bool) -> Any:
+    """The model without weights."""
+    with torch.device("meta"):
+        return _auto_class(architecture, whole=whole).from_config(
+            copy.deepcopy(architecture), trust_remote_code=config.trust_remote_code
+        )
+
+
+def text_outline(architecture: Any) -> Any | None:
+    """The text-only class of a multimodal model, if it has one, without weights."""
+    text = copy.deepcopy(architecture.get_text_config())
+    if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return None
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(text)
+
+
+def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool = False) -> Any:
+    """`whole` asks for a multimodal checkpoint's own class, once its text part is known to be complete."""
+    name, architecture, source = config.model_name, load_architecture(config), find_source(config)
+    # transformers' SDPA path silently leaves out the cap on attention scores.
+    capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    options = {
+        "dtype": dtype,
+        "attn_implementation": "eager" if capped else None,
+        "output_loading_info": True,
+    }
+    with _naming_the_model(config):
+        if quantization(source):
+            module, report = _load_dequantized(config, architecture, source, options, whole=whole)
+        else:
+            # Given no config, some releases drop `dtype` when they take a multimodal model's text part.
+            module, report = _auto_class(architecture, whole=whole).from_pretrained(
+                name, config=architecture, trust_remote_code=config.trust_remote_code, **options
+            )
+            StoredWeights(source)  # which refuses quantized weights that the config does not declare
+    if not whole and (missing := sorted(report["missing_keys"])):
+        raise ModelError(
+            f"model_name={name!r} has no weights for {', '.join(missing[:5])}, which would start out "
+            "random. Use a complete causal language model."
+        )
+    # Dropout stays off in training too: it would move the ratio from 1 before any update.
+    return (module.float() if dtype == torch.float32 else module).eval()
+
+
+def _load_dequantized(
+    config: ArcticRLClientConfig, architecture: Any, source: Source, options: dict[str, Any], *, whole: bool
+) -> tuple[Any, Any]:
+    for each in (architecture, architecture.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    stored = StoredWeights(source)
+    tensors = {
+        name: stored[name].to(options["dtype"]) if stored.is_quantized(name) else stored[name]
+        for name in stored
+    }
+    empty = outline(config, architecture, whole=whole)
+    own = architecture if type(empty.config) is type(architecture) else architecture.get_text_config()
+    module, report = type(empty).from_pretrained(None, config=own, state_dict=tensors, **options)
+    if generation := source.first_of("generation_config.json"):
+        module.generation_config = GenerationConfig.from_pretrained(generation.parent)
+    return module, report
+
+
+def load_tokenizer(config: ArcticRLClientConfig) -> Any | None:
+    """None if the model comes without one. (transformers would make up an empty one.)"""
+    if not find_source(config).first_of("tokenizer_config.json", "tokenizer.json"):
+        return None
+    try:
+        return AutoTokenizer.from_pretrained(config.model_name, trust_remote_code=config.trust_remote_code)
+    except Exception as error:
+        raise ModelError(f"Cannot load the tokenizer of model_name={config.model_name!r}: {error}") from error
+
+
+def eos_token_ids(module: Any, tokenizer: Any | None) -> frozenset[int]:
+    """Chat models often list their end-of-turn token in only one of three places."""
+    ids: set[int] = set()
+    for source in (getattr(module, "generation_config", None), module.config.get_text_config(), tokenizer):
+        found = getattr(source, "eos_token_id", None)
+        ids.update([found] if isinstance(found, int) else found or ())
+    return frozenset(ids)
+
+
+def _config_values(architecture: Any) -> dict[str, Any]:
+    """By attribute, because a config class may keep these under names of its own."""
+    return {key: getattr(architecture, key, None) for key in (*LENGTH_KEYS, "rope_parameters")}
+
+
+def max_seq_len(config: ArcticRLClientConfig, architecture: Any) -> int:
+    limit = position_limit(_config_values(architecture))
+    if limit is None:
+        return config.max_seq_len or DEFAULT_MAX_SEQ_LEN
+    config.check_max_seq_len(limit)
+    return config.max_seq_len or limit
+
+
+def rope_switch_length(architecture: Any) -> int | None:
+    """The length past which LongRoPE encodes every position of the whole batch differently."""
+    blocks = rope_blocks(_config_values(architecture), "longrope")
+    return int(blocks[0]["original_max_position_embeddings"]) if blocks else None

@@ -1,0 +1,1 @@
+"""Trading time for memory: activation checkpointing and reuse, and offloading."""

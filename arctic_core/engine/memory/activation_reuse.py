@@ -1,0 +1,65 @@
+"""Activations of a scoring pass, kept for the backward pass over the same rows.
+
+Both frameworks, and every loss function, score a batch and then train on it. Only a micro-batch with
+exactly the same rows is reused, so the gradient has the same bits either way.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from torch import Tensor
+
+from arctic_core.api.samples import Ints
+from arctic_core.engine.devices import working_memory
+from arctic_core.engine.memory.activation_checkpointing import activation_bytes_per_token
+from arctic_core.engine.model.causal_lm import CausalLM
+
+Pass = tuple[Tensor, list[Ints]]
+
+# Of the working memory. A micro-batch that was not kept needs its own on top.
+KEPT_SHARE = 0.5
+
+
+class KeptPasses:
+    def __init__(self, model: CausalLM, *, allowed: bool) -> None:
+        self._model = model
+        self._budget = allowed * KEPT_SHARE * working_memory(model.device)
+        self._bytes_per_token = activation_bytes_per_token(model)
+        # Under autocast, each pass holds its own rounded copy of the weights.
+        self._bytes_per_pass = model.uses_autocast * model.module.num_parameters() * model.dtype.itemsize
+        self._passes: dict[tuple[bytes, ...], Pass] = {}
+        self._num_bytes = 0
+        self._scored: set[int] = set()
+        # Memory is spent only once a program has trained on what it scored.
+        self._is_worthwhile = self._was_wanted = False
+
+    @staticmethod
+    def _key(rows: Sequence[Ints]) -> tuple[bytes, ...]:
+        return tuple(row.tobytes() for row in rows)
+
+    def should_keep(self, rows: Sequence[Ints]) -> bool:
+        self._scored.add(hash(self._key(rows)))
+        cost: int = self._model.num_tokens(rows) * self._bytes_per_token + self._bytes_per_pass
+        fits = self._is_worthwhile and self._num_bytes + cost <= self._budget
+        self._num_bytes += cost * fits
+        return fits
+
+    def keep(self, rows: Sequence[Ints], states: Pass) -> None:
+        self._passes[self._key(rows)] = states
+
+    def narrow_to(self, micro_batches: Iterable[Sequence[Ints]]) -> None:
+        """Frees all but these, which are about to be trained on. They are read only if any was scored."""
+        keys = set(map(self._key, micro_batches)) if self._scored else set()
+        self._was_wanted |= not self._scored.isdisjoint(map(hash, keys))
+        self._passes = {key: states for key, states in self._passes.items() if key in keys}
+        self._num_bytes = 0
+
+    def take(self, rows: Sequence[Ints]) -> Pass | None:
+        return self._passes.pop(self._key(rows), None)
+
+    def clear(self) -> None:
+        self.narrow_to(())
+
+    def end_step(self) -> None:
+        self._is_worthwhile, self._was_wanted = self._was_wanted, False
+        self._scored.clear()
+        self.clear()

@@ -1,0 +1,1 @@
+"""The forward pass: packing rows into a prefix tree, attention over it, and the output head."""

@@ -1,0 +1,174 @@
+"""A stock transformers model, cut in two at its output head so that logits are made only where needed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.samples import Ints
+from arctic_core.engine.devices import pick_dtype, to_device
+from arctic_core.engine.loading import lora, pretrained
+from arctic_core.engine.model import onednn
+from arctic_core.engine.model.attention import AttentionPlan, following
+from arctic_core.engine.model.packing import Forest, num_unique_tokens, padded_batches, shared_batches
+from arctic_core.engine.model.tree_attention import ForestAttention
+
+# A CPU is no faster on more tokens than this at once, and activations grow with them.
+ENOUGH_CPU_TOKENS = 512
+
+
+class _ReachedHeadError(Exception):
+    """Ends a forward pass at the output head, carrying the head's input."""
+
+
+def _stop_at_head(hidden: Tensor) -> Tensor:
+    raise _ReachedHeadError(hidden)
+
+
+class CausalLM:
+    """`probe.choose_paths` sets the last four attributes; their defaults are right for any model."""
+
+    def __init__(
+        self,
+        config: ArcticRLClientConfig,
+        device: torch.device,
+        *,
+        fp32_weights: bool,
+        stays_on_host: bool = False,
+    ) -> None:
+        """`stays_on_host` is for a model that may fit the device only once it has been divided."""
+        self.config = config
+        self.device = torch.device("cpu") if stays_on_host else device
+        self.dtype = pick_dtype(config, device)
+        self.uses_autocast = fp32_weights and self.dtype != torch.float32
+        # Under LoRA only the adapter is trained, and that is in fp32.
+        weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
+        self.module = pretrained.load_module(config, weight_dtype)
+        self.source = pretrained.find_source(config)
+        self.adapter = config.lora and lora.add_adapter(
+            self.module, config, config.lora, for_training=fp32_weights
+        )
+        # Noted now, because a sampler freezes them.
+        self._trained_names = {
+            name for name, weight in self.module.named_parameters() if weight.requires_grad
+        }
+        self.module.to(self.device)
+        if device.type == "cpu" and self.dtype == torch.float32 and onednn.is_faster():
+            onednn.use_onednn(self.module)
+        self.architecture = self.module.config.get_text_config()
+        self.vocab_size = int(self.architecture.vocab_size)
+        self.max_seq_len = pretrained.max_seq_len(config, self.architecture)
+        switch = pretrained.rope_switch_length(self.architecture)
+        self.rope_switch = switch if switch and switch < self.max_seq_len else None
+
+        self.shares_prompts = False
+        self.head_kind: Literal["direct", "replayed", "none"] = "none"
+        self.cache_argument: str | None = None
+        self.cache_bytes_per_token = 0
+
+    @cached_property
+    def _named_tensors(self) -> dict[str, Tensor]:
+        """First read once the model is divided, after which its tensors are only changed in place."""
+        unique: dict[int, tuple[str, Tensor]] = {}
+        for name, tensor in self.module.state_dict(keep_vars=True).items():
+            if self.adapter is None or name in self._trained_names:
+                unique.setdefault(id(tensor), (name, tensor))
+        return dict(unique.values())
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The weights and saved buffers by name, or the adapter's. A tied tensor is under its first name."""
+        return {name: tensor.detach() for name, tensor in self._named_tensors.items()}
+
+    def on_device(self, array: Any) -> Tensor:
+        return to_device(array, self.device)
+
+    def micro_batches(
+        self, rows: Sequence[Ints], full_lengths: Sequence[int], num_known: Sequence[int] = ()
+    ) -> Iterator[list[int]]:
+        limit = self.config.max_tokens_per_micro_batch
+        enough = min(limit, ENOUGH_CPU_TOKENS) if self.device.type == "cpu" else limit
+        if self.shares_prompts:
+            return shared_batches(rows, limit, enough, num_known)
+        return padded_batches(rows, enough, [self.past_rope_switch(length) for length in full_lengths])
+
+    def num_tokens(self, rows: Sequence[Ints]) -> int:
+        """How many tokens `hidden_states` computes for these rows."""
+        return num_unique_tokens(rows) if self.shares_prompts else len(rows) * max(map(len, rows))
+
+    def past_rope_switch(self, length: int) -> bool:
+        return self.rope_switch is not None and length > self.rope_switch
+
+    def hidden_states(self, rows: Sequence[Ints]) -> tuple[Tensor, list[Ints]]:
+        """The head's input as [tokens, width], and where in it each row's tokens are."""
+        if self.shares_prompts:
+            forest = Forest.of(rows)
+            plan = ForestAttention(forest, self.device)
+            return self.packed_hidden_states(forest.token_ids, forest.positions, plan), forest.paths
+        inputs = self.padded_inputs(rows)
+        width = inputs["input_ids"].shape[1]
+        paths = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
+        return self._until_head(lambda: self.run(**inputs)), paths
+
+    def packed_hidden_states(self, token_ids: Ints, positions: Ints, plan: AttentionPlan) -> Tensor:
+        return self._until_head(lambda: self.run_packed(token_ids, positions, plan))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """fp32 logits for some of the rows that `hidden_states` gave."""
+        if self.head_kind == "direct":
+            with self._precision():
+                hidden = self.module.get_output_embeddings()(hidden)
+        elif self.head_kind == "replayed":
+            # The model caps or scales its logits. A one-token pass lets its own code do that.
+            with self.head_input(lambda _: hidden[None]):
+                hidden = self._run_one_token().logits[0]
+        return hidden.float()
+
+    def padded_inputs(self, rows: Sequence[Ints]) -> dict[str, Tensor]:
+        token_ids = pad_sequence([self.on_device(row) for row in rows], batch_first=True)
+        lengths = self.on_device([len(row) for row in rows])
+        real = torch.arange(token_ids.shape[1], device=self.device) < lengths[:, None]
+        return {"input_ids": token_ids, "attention_mask": real.long()}
+
+    def run(self, **inputs: Any) -> Any:
+        with self._precision():
+            return self.module(**{"use_cache": False, **inputs})
+
+    def run_packed(self, token_ids: Ints | Tensor, positions: Ints, plan: AttentionPlan) -> Any:
+        row = (token_ids if isinstance(token_ids, Tensor) else self.on_device(token_ids))[None]
+        with following(plan):
+            # Without a mask, transformers would read each jump in the positions as a new sequence.
+            mask = torch.ones_like(row)
+            return self.run(input_ids=row, position_ids=self.on_device(positions)[None], attention_mask=mask)
+
+    @contextmanager
+    def head_input(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """While this is open, the output head gets `replace(hidden)` instead of `hidden`."""
+        if self.head_kind == "none":
+            yield
+            return
+        head = self.module.get_output_embeddings()
+        with head.register_forward_pre_hook(lambda _, arguments: replace(arguments[0])):
+            yield
+
+    def _until_head(self, run: Callable[[], Any]) -> Tensor:
+        try:
+            with self.head_input(_stop_at_head):
+                hidden: Tensor = run().logits
+        except _ReachedHeadError as reached:
+            hidden = reached.args[0]
+        return hidden.flatten(0, 1)
+
+    def _run_one_token(self) -> Any:
+        forest = Forest.of([np.zeros(1, np.int64)])
+        if self.shares_prompts:
+            return self.run_packed(forest.token_ids, forest.positions, ForestAttention(forest, self.device))
+        return self.run(**self.padded_inputs([forest.token_ids]))
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.uses_autocast else nullcontext()

@@ -1,0 +1,170 @@
+"""Attention over a prefix tree, in tiles, so that cost follows unique tokens times their depth.
+
+In a depth-first listing, any run of tokens sees only itself and the ancestors of its first token. A
+tile is such a run; it never looks at the rest of the batch.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from arctic_core.api.samples import Ints
+from arctic_core.engine.devices import to_device
+from arctic_core.engine.model.attention import (
+    AttentionPlan,
+    MaskRule,
+    Scoring,
+    additive_mask,
+    attend_partially,
+)
+from arctic_core.engine.model.packing import Forest
+from arctic_core.engine.model.saved_tensors import remade_by
+
+# Short branches share a tile up to this many tokens: more wastes products, fewer wastes calls.
+TILE_TOKENS = {"cpu": 128, "cuda": 1024}
+# Each tile copies its ancestors' keys, so tiles under a deep prefix are allowed to be larger.
+ANCESTORS_PER_TILE_TOKEN = 4
+
+
+@dataclass
+class _Tile:
+    ancestors: Ints
+    start: int
+    end: int
+    is_chain: bool = True
+
+    @property
+    def num_queries(self) -> int:
+        return self.end - self.start
+
+    @property
+    def keys(self) -> Ints:
+        return np.concatenate([self.ancestors, np.arange(self.start, self.end)])
+
+
+def _tiles(forest: Forest, starts: Sequence[int], tile_tokens: int) -> Iterator[_Tile]:
+    tile = None
+    for path, start, end in zip(forest.paths, starts, forest.bounds[1:], strict=True):
+        if start == end:
+            continue
+        ancestors = path[: len(path) - (end - start)]
+        if tile is not None:
+            adjoins = start == tile.end
+            if adjoins and tile.is_chain and len(ancestors) == len(tile.ancestors) + tile.num_queries:
+                tile.end = end
+                continue
+            if adjoins and end - tile.start <= max(tile_tokens, len(ancestors) // ANCESTORS_PER_TILE_TOKEN):
+                tile.end, tile.is_chain = end, False
+                continue
+            yield tile
+        tile = _Tile(ancestors, start, end)
+    if tile is not None:
+        yield tile
+
+
+class ForestAttention(AttentionPlan):
+    def __init__(self, forest: Forest, device: torch.device, starts: Sequence[int] = ()) -> None:
+        """`starts` has each row's first token with a query. Its earlier ones bring only keys and values."""
+        self._tiles = list(_tiles(forest, starts or forest.bounds[:-1], TILE_TOKENS[device.type]))
+        keys = [tile.keys for tile in self._tiles]
+        self._query_counts = [tile.num_queries for tile in self._tiles]
+        self._key_counts = [len(indices) for indices in keys]
+        self._key_indices = to_device(np.concatenate(keys), device)
+        self._tile_keys = self._key_indices.split(self._key_counts)
+        self._positions = to_device(forest.positions, device)
+        self._subtree_ends = to_device(forest.subtree_ends, device)
+        self._longest_row = max(map(len, forest.paths))
+        self._masks: dict[object, list[Tensor | None]] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+        fused = not scoring.softcap and scoring.sinks is None
+        masks = self._tile_masks(rule, query.dtype, fused)
+        # One gather and one split, because the backward of a slice per tile would each fill a whole batch.
+        tiles = zip(
+            self._split_queries(query), self._split_keys(key), self._split_keys(value), masks, strict=True
+        )
+        attend_tile = _fused_attention if fused else _explicit_attention
+        outputs = [attend_tile(*tile, scoring).transpose(1, 2) for tile in tiles]
+        if len(outputs) == 1:
+            return outputs[0].contiguous()
+        return remade_by(partial(torch.cat, [each.detach() for each in outputs], 1), torch.cat(outputs, 1))
+
+    def _split_queries(self, query: Tensor) -> list[Tensor]:
+        return [part.transpose(1, 2) for part in query.transpose(1, 2).split(self._query_counts, dim=1)]
+
+    def _split_keys(self, states: Tensor) -> list[Tensor]:
+        by_token = states[0].transpose(0, 1)
+        if len(self._key_indices) <= len(by_token):
+            return [_by_head(part) for part in by_token.split(self._key_counts)]
+        copies = by_token.index_select(0, self._key_indices).split(self._key_counts)
+        return [
+            remade_by(partial(_gathered, by_token.detach(), indices), _by_head(copy))
+            for copy, indices in zip(copies, self._tile_keys, strict=True)
+        ]
+
+    def _tile_masks(self, rule: MaskRule, dtype: torch.dtype, fused: bool) -> list[Tensor | None]:
+        limit = rule if rule.limits(self._longest_row) else None
+        variant = (limit and limit.function, dtype, fused)
+        if variant not in self._masks:
+            self._masks[variant] = [
+                None
+                if fused and limit is None and tile.is_chain and len(tile.ancestors) <= tile.num_queries
+                else additive_mask(self._visible(tile, keys, limit), dtype)
+                for tile, keys in zip(self._tiles, self._tile_keys, strict=True)
+            ]
+        return self._masks[variant]
+
+    def _visible(self, tile: _Tile, keys: Tensor, limit: MaskRule | None) -> Tensor:
+        queries = torch.arange(tile.start, tile.end, device=keys.device)[:, None]
+        visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+        if limit is not None:
+            visible &= limit.allows(self._positions[queries], self._positions[keys])
+        return visible
+
+
+def _by_head(by_token: Tensor) -> Tensor:
+    return by_token.transpose(0, 1)[None]
+
+
+def _gathered(by_token: Tensor, indices: Tensor) -> Tensor:
+    return _by_head(by_token.index_select(0, indices))
+
+
+def _repeat_heads(states: Tensor, num_heads: int) -> Tensor:
+    return states.repeat_interleave(num_heads // states.shape[1], dim=1)
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+) -> Tensor:
+    if query.is_cuda and (mask is not None or query.dtype == torch.float32):
+        # CUDA's memory-efficient kernel, the one that takes these, needs a key head per query head.
+        key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    # A chain needs no mask once blank queries stand in for its few ancestors.
+    num_blanks = key.shape[2] - query.shape[2] if mask is None else 0
+    output = scaled_dot_product_attention(
+        pad(query, (0, 0, num_blanks, 0)) if num_blanks else query,
+        key,
+        value,
+        attn_mask=mask,
+        is_causal=mask is None,
+        scale=scoring.scale,
+        enable_gqa=key.shape[1] != query.shape[1],
+    )
+    return output[:, :, num_blanks:] if num_blanks else output
+
+
+def _explicit_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+) -> Tensor:
+    assert mask is not None
+    key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
+    output, log_total = attend_partially(query, key, value, mask, scoring)
+    if scoring.sinks is None:
+        return output
+    return output * (log_total - scoring.sinks[:, None, None]).sigmoid().to(output.dtype)

@@ -1,0 +1,1 @@
+"""Our ops on the documented Cortex API alone."""

@@ -1,0 +1,71 @@
+"""The engine in the caller's own process. Other processes on the machine attach through a private socket."""
+
+import asyncio
+import importlib
+import os
+import tempfile
+from typing import TYPE_CHECKING, Any
+
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Role, ServerState
+from arctic_core.api.transport import Request
+from arctic_core.errors import ConfigError
+from arctic_core.transports.inprocess.local_socket import SocketClient, SocketServer
+from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray.cluster import in_ray_worker, usable_cores
+
+if TYPE_CHECKING:
+    from arctic_core.engine.runner import Job
+
+
+class InProcessTransport(OnPremTransport):
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        if several := [role for role in Role if config.num_workers(role) > 1]:
+            raise ConfigError(
+                f"{several[0]}_gpus={config.num_workers(several[0])}, but comm_protocol='inprocess' has one "
+                "worker per role. Use 'ray'."
+            )
+        super().__init__(config)
+        self._running: dict[Role, Job] = {}
+        self._server: SocketServer | None = None
+        self._owner: SocketClient | None = None
+
+    async def _prepare(self) -> dict[str, str]:
+        self._engine = await asyncio.to_thread(importlib.import_module, "arctic_core.engine.runner")
+        # A socket's path is limited to about 100 bytes, which a custom temporary folder can exceed.
+        parent = min(tempfile.gettempdir(), "/tmp", key=len)
+        self._server = SocketServer(os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self.send)
+        return {"socket": self._server.path}
+
+    async def _start(self, role: Role) -> None:
+        threads = self.config.cpu_threads or (usable_cores() if in_ray_worker() else None)
+        starting = self._engine.start_job(
+            role, self.config.replace(cpu_threads=threads), len(self._running), self._sampler
+        )
+        self._running[role] = await asyncio.wrap_future(starting)
+
+    async def _stop(self, role: Role) -> None:
+        if job := self._running.pop(role, None):
+            job.close()
+
+    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
+        return await asyncio.wrap_future(self._running[role].call(method, **arguments))
+
+    async def _transfer_weights(self) -> int:
+        return int(await self._call(Role.SAMPLING, "sync", **await self._call(Role.TRAINING, "weights")))
+
+    async def share(self) -> None:
+        if self._server is not None:
+            await self._server.listen()
+
+    async def attach(self, state: ServerState) -> None:
+        self._owner = await SocketClient.connect(self._address(state, "socket"))
+
+    async def send(self, request: Request) -> Any:
+        return await (super().send(request) if self._owner is None else self._owner.send(request))
+
+    async def close(self) -> None:
+        for connection in (self._server, self._owner):
+            if connection is not None:
+                await connection.close()
+        await super().close()

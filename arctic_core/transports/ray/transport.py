@@ -1,0 +1,206 @@
+"""One Ray actor per worker, in a placement group. They end with the process that created them."""
+
+import asyncio
+import os
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache
+from queue import SimpleQueue
+from typing import Any
+
+from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Capabilities, Role, ServerState
+from arctic_core.errors import BackendError, WorkerDiedError
+from arctic_core.futures import OpFuture
+from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray.cluster import existing_ray_address, ray_connection, usable_cores
+from arctic_core.transports.ray.groups import all_replies, outcome, reply_of
+from arctic_core.transports.ray.placement import Placement, place
+from arctic_core.transports.ray.worker import RayWorker
+
+NAMESPACE = "arctic-rl"
+# Calls wait in the sampler's own queue, where they can be batched, rather than in Ray's.
+MAX_CONCURRENT_CALLS = 100_000
+# Ray's count of free GPUs lags behind a client that has just ended.
+FREE_GPUS_WAIT_S = 3
+CONNECT_TIMEOUT_S = 20
+
+
+@cache
+def _ray_thread_inbox(process_id: int) -> SimpleQueue[Callable[[], None]]:
+    inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+
+    def work() -> None:
+        while True:
+            inbox.get()()
+
+    threading.Thread(target=work, name="arctic-ray", daemon=True).start()
+    return inbox
+
+
+def _on_ray_thread(function: Callable[..., Any], *arguments: Any) -> OpFuture[Any]:
+    """Ray kills its processes when the thread that started them ends, as a pool's do before `atexit`."""
+    future: OpFuture[Any] = OpFuture()
+
+    def run() -> None:
+        try:
+            future.set_result(function(*arguments))
+        except Exception as error:
+            future.set_exception(error)
+
+    _ray_thread_inbox(os.getpid()).put(run)
+    return future
+
+
+class RayTransport(OnPremTransport):
+    required_modules = (*OnPremTransport.required_modules, "ray")
+
+    def __init__(self, config: ArcticRLClientConfig) -> None:
+        super().__init__(config)
+        self._workers: dict[Role, list[Any]] = {}
+        self._starts: dict[Role, asyncio.Task[None]] = {}
+        self._deaths: dict[Role, WorkerDiedError] = {}
+        self._reservation: Any = None
+        self._connection = ExitStack()
+        self._connected = False
+
+    async def _connect(self, address: str | None) -> None:
+        await _on_ray_thread(self._connection.enter_context, ray_connection(address))
+        self._connected = True
+
+    async def _prepare(self) -> dict[str, str]:
+        await self._connect(None)
+        import ray
+
+        self._placement = await self._place()
+        self._reservation = ray.util.placement_group(self._placement.bundles, self._placement.strategy)
+        return {"ray": ray.get_runtime_context().gcs_address}
+
+    async def preflight(self) -> str:
+        if (address := existing_ray_address()) is None:
+            found = await super().preflight()
+            import torch
+
+            resources = {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
+            place(self.config, self._hosted_roles, resources, resources)
+            return f"{found}, in a private Ray"
+        try:
+            await asyncio.wait_for(self._connect(address), CONNECT_TIMEOUT_S)
+            placement = await self._place()
+        except (TimeoutError, OSError) as error:
+            raise BackendError(
+                f"Cannot reach Ray at {address}. Start it, or unset RAY_ADDRESS. {error}"
+            ) from error
+        finally:
+            await self.close()
+        return f"Ray at {address} has room, on {len(placement.bundles) if placement.uses_gpus else 'no'} GPUs"
+
+    async def _place(self) -> Placement:
+        import ray
+
+        total, deadline = ray.cluster_resources(), time.monotonic() + FREE_GPUS_WAIT_S
+        best = place(self.config, self._hosted_roles, total, total)
+        while best.uses_gpus and time.monotonic() < deadline:
+            if ray.available_resources().get("GPU", 0) >= len(best.bundles):
+                break
+            await asyncio.sleep(0.2)
+        return place(self.config, self._hosted_roles, total, ray.available_resources())
+
+    def _name(self, role: Role, rank: int) -> str:
+        return f"{self.jobs.require(role)}-{rank}"
+
+    async def _start(self, role: Role) -> None:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        workers = self._workers[role] = []
+        for rank, (bundle, gpu_share) in enumerate(self._placement.slots[role]):
+            options: dict[str, Any] = {
+                "name": self._name(role, rank),
+                "namespace": NAMESPACE,
+                "num_cpus": 0,
+                "num_gpus": gpu_share,
+                "max_concurrency": MAX_CONCURRENT_CALLS,
+                "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, bundle),
+            }
+            workers.append(ray.remote(RayWorker).options(**options).remote(role, rank))
+        self._starts[role] = asyncio.create_task(self._load_model(role, workers))
+
+    async def _load_model(self, role: Role, workers: list[Any]) -> None:
+        config = self.config.replace(colocate=self._placement.colocated or None)
+        config = config if self._placement.uses_gpus else config.replace(device="cpu")
+
+        async def from_each(references: list[Any]) -> list[Any]:
+            return await all_replies([reply_of(role, rank, each) for rank, each in enumerate(references)])
+
+        nodes = await from_each([worker.node.remote() for worker in workers])
+        is_sharded = len(workers) > 1 and role is not Role.SAMPLING
+        store = await reply_of(role, 0, workers[0].open_store.remote()) if is_sharded else None
+        await from_each(
+            [
+                worker.start.remote(config, self._sampler, workers, nodes.count(node), store)
+                for worker, node in zip(workers, nodes, strict=True)
+            ]
+        )
+
+    async def _ready(self, role: Role) -> Capabilities:
+        await self._starts[role]
+        return await super()._ready(role)
+
+    async def _stop(self, role: Role) -> None:
+        import ray
+
+        if starting := self._starts.pop(role, None):
+            starting.cancel()
+            await asyncio.gather(starting, return_exceptions=True)
+        for worker in self._workers.pop(role, ()):
+            await _on_ray_thread(ray.kill, worker)
+
+    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
+        try:
+            return outcome(await reply_of(role, 0, self._leader(role).call.remote(method, arguments)))
+        except WorkerDiedError as error:
+            # Calls that were under way fail because of this stop, and must still name the first death.
+            dead_role = error.args[1]
+            first = self._deaths.setdefault(dead_role, error)
+            await self._stop(dead_role)
+            raise first from None
+
+    def _leader(self, role: Role) -> Any:
+        if role in self._deaths:
+            raise self._deaths[role]
+        return self._workers[role][0]
+
+    async def _transfer_weights(self) -> int:
+        return int(await self._call(Role.TRAINING, "sync_to", sampler=self._leader(Role.SAMPLING)))
+
+    async def attach(self, state: ServerState) -> None:
+        await self._connect(self._address(state, "ray"))
+        import ray
+
+        self.jobs = state.jobs
+        for role in self._hosted_roles:
+            if (job_id := state.jobs.get(role)) is not None:
+                names = [self._name(role, rank) for rank in range(self.config.num_workers(role))]
+                try:
+                    self._workers[role] = [
+                        await asyncio.to_thread(ray.get_actor, name, NAMESPACE) for name in names
+                    ]
+                except ValueError as error:
+                    raise BackendError(
+                        f"This Ray cluster has no job {job_id}. Its owner has ended, or is elsewhere."
+                    ) from error
+
+    async def close(self) -> None:
+        await super().close()
+        self._workers.clear()
+        if self._reservation is not None:
+            import ray
+
+            await _on_ray_thread(ray.util.remove_placement_group, self._reservation)
+            self._reservation = None
+        disconnecting = _on_ray_thread(self._connection.close)
+        if self._connected:  # otherwise `ray.init` may still be stuck on an address that does not answer
+            await disconnecting

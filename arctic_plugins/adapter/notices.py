@@ -1,0 +1,11 @@
+"""Things that a user should know of, such as a setting without effect."""
+
+import logging
+
+from arctic_core.adapter_kit import report_notice
+
+
+def notify(logger: logging.Logger, message: str) -> None:
+    """In the log, and also on the screen of `arctic-rl run`, which hides the log."""
+    logger.warning("%s", message)
+    report_notice(message)

@@ -1,0 +1,127 @@
+"""What the adapters have in common on the training side."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from itertools import zip_longest
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from arctic_core import (
+    ArcticRLClient,
+    Batch,
+    CheckpointError,
+    ConfigError,
+    Feature,
+    ForwardResult,
+    LossResult,
+    Sample,
+    StepResult,
+    folders,
+)
+from arctic_plugins.adapter import exports
+
+
+def samples_from_tails(rows: Sequence[Any], **tails: Sequence[Any]) -> list[Sample]:
+    """Each of `tails` is a field of `Sample`, with an array for each row that covers only the row's end."""
+
+    def whole(tail: Any, length: int) -> NDArray[np.float32]:
+        values = np.zeros(length, np.float32)
+        values[length - len(tail) :] = torch.as_tensor(tail).detach().float().numpy()
+        return values
+
+    return [
+        Sample(row, **{name: whole(column[index], len(row)) for name, column in tails.items()})
+        for index, row in enumerate(rows)
+    ]
+
+
+def rate_by_step(
+    lr: float, scheduler: Callable[..., Any], *arguments: Any, **keywords: Any
+) -> Callable[[int], float]:
+    """A framework's own scheduler as a function, so that a resumed run needs only the step count."""
+    built = scheduler(torch.optim.SGD([torch.zeros(())], lr=lr), *arguments, **keywords)
+    if not hasattr(built, "lr_lambdas"):
+        raise ConfigError(f"The scheduler {type(built).__name__} depends on more than the step. Use another.")
+    return lambda step: float(lr * built.lr_lambdas[0](step))
+
+
+def seconds_by_phase(timings: Mapping[str, float], names: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
+    """`names` gives the framework's timers in each phase. Its timer `step` covers all but validation."""
+    seconds = {phase: sum(timings.get(name, 0.0) for name in own) for phase, own in names.items()}
+    within_step = sum(seconds.values()) - seconds["validation"]
+    return seconds | {"other": max(0.0, timings.get("step", 0.0) - within_step)}
+
+
+def entropy_for_logging(scores: ForwardResult) -> list[NDArray[np.float32]]:
+    """Where the backend has no entropy, a sampled token's negative log-prob estimates it without bias."""
+    return scores.entropies or [-row for row in scores.logprobs]
+
+
+class Policy:
+    """The trainer, with a memory of what its present weights have scored. Nothing else may step it."""
+
+    def __init__(self, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
+        self.client = client
+        self.num_steps = 0
+        self._adapter_only = bool(client.config.lora and not merge_lora)
+        self._has_entropy = Feature.ENTROPY in client.capabilities.features
+        self._scored: dict[tuple[bytes, bytes, float], tuple[Any, Any]] = {}
+
+    @staticmethod
+    def _key(sample: Sample, temperature: float) -> tuple[bytes, bytes, float]:
+        return sample.token_ids.tobytes(), sample.loss_mask.tobytes(), temperature
+
+    def has_scored(self, samples: Sequence[Sample], temperature: float) -> bool:
+        return all(self._key(sample, temperature) in self._scored for sample in samples)
+
+    def score(self, samples: Sequence[Sample], temperature: float) -> ForwardResult:
+        """With entropies if the backend has them: both frameworks log them."""
+        keys = [self._key(sample, temperature) for sample in samples]
+        if new := {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._scored}:
+            found = self.client.fwd_no_grad(new.values(), temperature, entropy=self._has_entropy).result()
+            pairs = zip_longest(found.logprobs, found.entropies or ())
+            self._scored.update(zip(new, pairs, strict=True))
+        logprobs, entropies = ([self._scored[key][column] for key in keys] for column in (0, 1))
+        return ForwardResult(logprobs, entropies if self._has_entropy else None)
+
+    def backward(
+        self, samples: Sequence[Sample], loss: Callable[..., Any], temperature: float, *, entropy: bool
+    ) -> LossResult:
+        """Accumulate the gradient of a framework's own loss function."""
+        scores = self.score(samples, temperature)
+        return self.client.fwd_bwd(samples, loss, temperature, entropy=entropy, scores=scores).result()
+
+    def shared_share(self, samples: Sequence[Sample]) -> float:
+        """The share of tokens that the backend saves because these rows have them in common."""
+        batch = Batch.of(samples)
+        return self.client.capabilities.shares_prompts * (
+            1 - batch.num_unique_tokens / max(1, len(batch.token_ids))
+        )
+
+    def step(self, learning_rate: float) -> StepResult:
+        self._scored.clear()
+        result = self.client.step(learning_rate).result()
+        self.num_steps = result.global_step
+        return result
+
+    def load(self, folder: Path, *, weights_only: bool = False) -> None:
+        self._scored.clear()
+        self.num_steps = self.client.load_checkpoint(folder, weights_only=weights_only).result().global_step
+
+    def export(self, folder: Path, tokenizer: Any = None, chat_template: str | None = None) -> None:
+        def write(draft: Path) -> None:
+            self.client.export_hf(draft, adapter_only=self._adapter_only).result()
+            if tokenizer is not None:
+                exports.write_tokenizer(draft, tokenizer, chat_template)
+
+        exports.place_export(folder, write)
+
+    def delete(self, folder: Path) -> None:
+        """Through the client, because the folder may only point to a checkpoint on a service."""
+        with suppress(CheckpointError):  # it is gone already, or was never whole
+            self.client.delete_checkpoint(folder).result()
+        folders.remove_if_empty(folder)

@@ -1,0 +1,51 @@
+"""The `remote_backend` block, which both frameworks take, and the refusal of what cannot be honoured."""
+
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from arctic_core import ArcticRLClientConfig, ConfigError, Role
+from arctic_core.adapter_kit import existing_ray_address
+
+FRAMEWORKS_OWN = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
+ADAPTERS_OWN = ("merge_lora",)
+# As both frameworks spell the precisions that the backend has.
+BF16, FP32 = ("bf16", "bfloat16"), ("fp32", "float32", "32", 32)
+
+
+def unsupported(table: Mapping[str, tuple[Any, ...]], read: Callable[[str], Any]) -> list[str]:
+    """`table` gives the values that we can honour for each key. An unset key is fine."""
+    return [
+        f"{key}={value} (use {' or '.join(dict.fromkeys(map(str, supported))) or 'null'})"
+        for key, supported in table.items()
+        if (value := read(key)) is not None and value not in supported
+    ]
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise ConfigError("The Arctic backend cannot honour: " + "; ".join(problems) + ".")
+
+
+def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> ArcticRLClientConfig:
+    """`derived` is what the framework's own settings imply."""
+    chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTERS_OWN}
+    for key in FRAMEWORKS_OWN:
+        if key in chosen:
+            raise ConfigError(f"remote_backend.{key} would contradict the framework's settings. Set those.")
+    config = ArcticRLClientConfig(**{"comm_protocol": _protocol(chosen), **derived, **chosen})
+    if derived["log_prob_gpus"] and not config.log_prob_gpus:
+        raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")
+    return config
+
+
+def _protocol(block: Mapping[str, Any]) -> str:
+    if block.get("url"):
+        return "http"
+    if any(str(block.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
+        return "ray"
+    ray = sys.modules.get("ray")
+    if ray and ray.is_initialized():
+        # On one machine without GPUs, the framework's own process saves starting one per role.
+        return "ray" if len(ray.nodes()) > 1 or ray.cluster_resources().get("GPU") else "inprocess"
+    return "ray" if existing_ray_address() else "inprocess"

@@ -1,0 +1,268 @@
+"""A framework's folder of `global_step_<n>` checkpoints: which run in it goes on, and what that run owns.
+
+Both frameworks write over whatever is in their folder. So a run that does not continue the one that is
+there gets a subfolder, `run_<n>`, and a record in each step's folder says whose it is.
+"""
+
+import logging
+import re
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from arctic_core import Catalogue, CheckpointError, ConfigError, Entry, Origin, Record, folders
+from arctic_plugins.adapter import adaptive_kl
+from arctic_plugins.adapter.notices import notify
+
+logger = logging.getLogger(__name__)
+
+LOADER_STATE = "data.pt"
+# What either framework keeps in a step's folder, beside the policy's own folder.
+STATE_FILES = ("trainer_state.pt", "fully_async_state.pt", adaptive_kl.FILE, LOADER_STATE)
+EXPORT_OWNERS = ".arctic-exported-by"
+DRAFT_KIND = "step"
+# A run that was just killed may take a moment to let go of its folder.
+LOCK_WAIT_S = 5
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What differs between the frameworks. The texts are settings, for messages."""
+
+    latest_file: str
+    folder_key: str
+    fresh: str
+    from_path: str
+
+
+def _checksums(folder: Path) -> dict[str, int]:
+    return {
+        name: zlib.crc32((folder / name).read_bytes()) for name in STATE_FILES if (folder / name).exists()
+    }
+
+
+class StepRecord(Record):
+    file_name = "arctic_run.json"
+    present_format = 1
+    folder_pattern = "global_step_{step}"
+
+    checksums: dict[str, int] = {}  # noqa: RUF012 (pydantic copies it)
+
+    @classmethod
+    def is_in(cls, folder: Path) -> bool:
+        if not re.fullmatch(r"global_step_\d+", folder.name):
+            return False
+        # Release 0.2 and the stock frameworks write no record.
+        is_unrecorded = (folder / LOADER_STATE).exists() and not folders.drafts(folder, DRAFT_KIND)
+        return super().is_in(folder) or is_unrecorded
+
+    @classmethod
+    def read(cls, folder: Path) -> Self:
+        if super().is_in(folder):
+            return super().read(folder)
+        step = int(folder.name.rpartition("_")[2])
+        return cls(format_version=1, run_id="unrecorded", saved_at_ns=step, global_step=step)
+
+
+def _run_number(folder: Path) -> int:
+    found = re.fullmatch(r"run_(\d+)", folder.name)
+    return int(found[1]) if found else 0
+
+
+def _places(root: Path) -> Iterator[Path]:
+    yield root
+    yield from (root / f"run_{number}" for number in count(2))
+
+
+class RunCheckpoints:
+    """Decides at once where the run starts and saves. `close` lets other runs have its folders."""
+
+    def __init__(self, layout: Layout, root: str, origin: Origin, resume: bool | str, *, saves: bool) -> None:
+        """`resume` is whether to go on from the latest checkpoint, or the path of the one to go on from."""
+        self._layout, self._saves = layout, saves
+        self._root = Path(root).absolute()
+        self._catalogue = Catalogue(StepRecord, self._root, origin)
+        self._locks = ExitStack()
+        self._earlier_ids: set[str] = set()
+        self._start = self._named(resume) if isinstance(resume, str) else self._latest() if resume else None
+        if self._start:
+            self._verify(self._start)
+        if self._start and self._continues(self._start):
+            self.folder, self._earlier_ids = self._start.folder.parent, set(self._start.record.lineage)
+            if not self._lock(self.folder, "run", LOCK_WAIT_S):
+                raise ConfigError(f"The run in {self.folder} is still going on. {self._ways_on()}")
+        else:
+            self._start = self._start and replace(self._start, is_resumed=False)
+            self.folder = self._claim(
+                self._root, "run", lambda place: not any(self._catalogue.entries(place))
+            )
+            if self.folder != self._root and saves:
+                notify(logger, f"{self._root} holds another run, so this one saves in {self.folder}.")
+        self._catalogue.root = self.folder
+        if self._start:
+            self._catalogue.continue_from(self._start)
+            notify(
+                logger, f"Resuming after step {self._start.record.global_step}, from {self._start.folder}."
+            )
+
+    @property
+    def start(self) -> Path | None:
+        return self._start.folder if self._start else None
+
+    def _ways_on(self) -> str:
+        return (
+            f"To start anew beside it, pass --fresh to arctic-rl run, or set {self._layout.fresh}; or give "
+            f"another {self._layout.folder_key}."
+        )
+
+    def _latest_in(self, place: Path) -> Entry[StepRecord] | None:
+        """As in the frameworks, the user may point the marker at an earlier step, or delete it."""
+        marker = place / self._layout.latest_file
+        if not marker.exists():
+            return None
+        found, errors = self._catalogue.entries(place)
+        if errors and not found:
+            raise CheckpointError(f"{errors[0]} {self._ways_on()}")
+        for error in errors:
+            notify(logger, f"Passing over a checkpoint. {error}")
+        marked = f"global_step_{marker.read_text(errors='replace').strip()}"
+        return next((entry for entry in found if entry.folder.name == marked), found[-1] if found else None)
+
+    def _latest(self) -> Entry[StepRecord] | None:
+        """Of the last run to start that has this one's model, adapter, data and reward."""
+        numbered = sorted(filter(_run_number, self._root.glob("run_*")), key=_run_number, reverse=True)
+        refusal = None
+        for place in (*numbered, self._root):
+            if entry := self._latest_in(place):
+                if not (differences := self._catalogue.origin.differences(entry.record.origin)):
+                    return replace(entry, is_resumed=True)
+                refusal = refusal or self._refusal(entry, differences)
+        if refusal:
+            raise ConfigError(refusal)
+        return None
+
+    def _refusal(self, entry: Entry[StepRecord], differences: list[str]) -> str:
+        text = f"Cannot resume the run in {entry.folder.parent}: {'; '.join(differences)}. {self._ways_on()}"
+        if self._model_differences(entry):
+            return text
+        return f"{text} To train on from its weights all the same, set {self._layout.from_path}{entry.folder}"
+
+    def _model_differences(self, entry: Entry[StepRecord]) -> list[str]:
+        return self._catalogue.origin.replace(task={}).differences(entry.record.origin)
+
+    def _named(self, path: str) -> Entry[StepRecord]:
+        """The user has chosen it, so its data and reward may be others."""
+        folder = Path(path).absolute()
+        if not ((folder / StepRecord.file_name).exists() or StepRecord.is_in(folder)):
+            raise ConfigError(f"There is no checkpoint in {folder}. Name a global_step_<n> folder.")
+        entry = Entry(folder, StepRecord.read(folder))
+        if differences := self._model_differences(entry):
+            raise ConfigError(f"Cannot resume from {folder}: {'; '.join(differences)}. Use its settings.")
+        return entry
+
+    def _verify(self, entry: Entry[StepRecord]) -> None:
+        """Both frameworks would go on without a lost file, from the first row of the data."""
+        if damaged := entry.record.checksums.items() - _checksums(entry.folder).items():
+            raise CheckpointError(
+                f"{entry.folder / min(damaged)[0]} is missing or damaged. To resume from an earlier "
+                f"checkpoint, set {self._layout.from_path}FOLDER. {self._ways_on()}"
+            )
+
+    def _continues(self, start: Entry[StepRecord]) -> bool:
+        """Whether it is the last step of a run in our folder, so that saving there replaces nothing."""
+        place, root = start.folder.parent.resolve(), self._root.resolve()
+        steps = [int(each.name.rpartition("_")[2]) for each in place.iterdir() if StepRecord.is_in(each)]
+        return (
+            (place == root or (place.parent == root and _run_number(place) > 0))
+            and max(steps, default=0) == start.record.global_step
+            and not self._catalogue.origin.differences(start.record.origin)
+        )
+
+    def _lock(self, place: Path, name: str, wait_s: float = 0) -> bool:
+        try:
+            if self._saves:
+                place.mkdir(parents=True, exist_ok=True)
+                lock = FileLock(place / f".arctic-{name}.lock", wait_s, thread_local=False)
+                self._locks.enter_context(lock)
+        except Timeout:
+            return False
+        except OSError as error:
+            raise ConfigError(f"Cannot write to {place}: {error}. Give another folder.") from error
+        return True
+
+    def _claim(self, root: Path, name: str, is_free: Callable[[Path], bool]) -> Path:
+        return next(place for place in _places(root) if is_free(place) and self._lock(place, name))
+
+    def export_folder(self, given: str, outputs: tuple[str, ...]) -> Path:
+        """For a framework that exports elsewhere. `outputs` are the patterns of what it writes there."""
+        root = Path(given).absolute()
+        if root.is_relative_to(self._root) and not root.is_relative_to(self.folder):
+            root = self.folder / root.relative_to(self._root)
+
+        def owners(place: Path) -> set[str]:
+            with suppress(FileNotFoundError):
+                return set((place / EXPORT_OWNERS).read_text(errors="replace").split())
+            return set()
+
+        def is_free(place: Path) -> bool:
+            return bool(owners(place) & self._earlier_ids) or not any(
+                any(place.glob(each)) for each in outputs
+            )
+
+        place = self._claim(root, "exports", is_free)
+        folders.write_file(place / EXPORT_OWNERS, " ".join([*self._earlier_ids, self._catalogue.run_id]))
+        if place != root:
+            notify(logger, f"{root} holds another run's exports, so this run's go to {place}.")
+        return place
+
+    @contextmanager
+    def saving(
+        self, step: int, num_to_keep: int | None, delete_policy: Callable[[Path], None]
+    ) -> Iterator[Path]:
+        """The framework fills the step's folder inside this. `delete_policy` takes a step's folder."""
+
+        def delete(folder: Path) -> None:
+            delete_policy(folder)
+            for name in (*STATE_FILES, StepRecord.file_name):
+                (folder / name).unlink(missing_ok=True)
+
+        def clear_drafts() -> None:
+            parents = [each.parent for each in self.folder.glob(f"global_step_*/.*-{DRAFT_KIND}")]
+            for draft in folders.abandoned_drafts(parents, DRAFT_KIND):
+                if not (draft.parent / StepRecord.file_name).exists():
+                    delete(draft.parent)
+            for parent in parents:
+                folders.remove_if_empty(parent)
+
+        clear_drafts()
+        folder = self.folder / StepRecord.folder_pattern.format(step=step)
+        with folders.draft(folder, "checkpoint", DRAFT_KIND, stays=True):
+            yield folder
+            self._catalogue.new_record(step, checksums=_checksums(folder)).write(folder)
+        clear_drafts()
+        for older in self._catalogue.surplus(folder, num_to_keep):
+            delete(older)
+            folders.remove_if_empty(older)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """The framework loads inside this. The backend may find damage, or another model."""
+        try:
+            yield
+        except CheckpointError as error:
+            # Ray wraps a worker's error in one whose text is the whole traceback.
+            raise CheckpointError(f"{getattr(error, 'cause', error)} {self._ways_on()}") from error
+
+    def report_if_finished(self, step: int, total_steps: int) -> bool:
+        if finished := self._start is not None and step >= total_steps:
+            notify(logger, f"The run has finished its {total_steps} steps already. {self._ways_on()}")
+        return finished
+
+    def close(self) -> None:
+        self._locks.close()

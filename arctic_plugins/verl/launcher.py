@@ -1,0 +1,149 @@
+"""Tells `arctic-rl run` how to launch verl. Only `client_config` imports verl."""
+
+import difflib
+import importlib.util
+import json
+import re
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from arctic_core import ArcticRLClientConfig, ConfigError, Framework, hookimpl
+from arctic_plugins.adapter.dotted_keys import check_task_is_used, flatten, recipe_values, with_task_text
+
+SOURCE_KEYS = ("data.train_files", "data.val_files")
+
+
+@hookimpl
+def arctic_rl_frameworks() -> list[Framework]:
+    return [
+        Framework(
+            "verl",
+            Path(str(files("arctic_recipes") / "verl")),
+            command,
+            client_config=client_config,
+            explain=explain,
+            fresh=["trainer.resume_mode=disable"],
+        )
+    ]
+
+
+def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
+    """Settings become overrides rather than a config file, because Hydra checks only overrides' keys."""
+    defaults = _defaults()
+    replaced = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    own = [
+        f"{key}={_typed(key, value, defaults[key]) if key in defaults else _literal(value)}"
+        for key, value in recipe_values(settings).items()
+        if key.lstrip("+") not in replaced
+    ]
+    arguments = [*own, *map(_with_quoted_source, with_task_text(settings, overrides, _literal))]
+    check_task_is_used(arguments, *SOURCE_KEYS, "data.custom_cls.path")
+    return [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo", *arguments]
+
+
+def client_config(settings: Mapping[str, Any], overrides: Sequence[str]) -> ArcticRLClientConfig:
+    arguments = command(settings, overrides)[5:]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of every training engine that is not installed
+        from hydra import compose, initialize_config_module
+        from hydra.errors import HydraException
+
+        from arctic_plugins.verl import settings as verl_settings
+        from arctic_plugins.verl.task import check_task
+    try:
+        with initialize_config_module("verl.trainer.config", version_base=None):
+            config = compose("arctic_ppo", arguments)
+    except HydraException as error:
+        raise ConfigError(explain(str(error))) from error
+    verl_settings.check_trainer_mode(config)
+    check_task(config)
+    return verl_settings.client_config(config)
+
+
+def explain(failure: str) -> str:
+    if re.search(r"override_grammar|Ambiguous value for argument", failure):
+        return f"{failure}\nHydra needs quotes around such a value, as in \"key='my file (1).csv'\"."
+    if not (found := re.search(r"Could not override '([^']+)'", failure)):
+        return failure
+    import yaml
+
+    known = list(_defaults())
+    for file, prefix in (("arctic_block.yaml", "remote_backend."), ("arctic_defaults.yaml", "")):
+        own = yaml.safe_load((Path(__file__).parent / "config" / "common" / file).read_bytes())
+        known += [key for key, _ in flatten(own, prefix)]
+    close = difflib.get_close_matches(found[1].lower(), known, n=1, cutoff=0.8)
+    remedy = f"Did you mean {close[0]!r}?" if close else "To add a key of your own, put + before it."
+    return f"verl has no key {found[1]!r}. {remedy}"
+
+
+@cache
+def _defaults() -> dict[str, Any]:
+    verl = importlib.util.find_spec("verl")
+    if verl is None or verl.origin is None:
+        raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
+    import yaml
+
+    defaults = Path(verl.origin).parent / "trainer" / "config" / "_generated_ppo_trainer.yaml"
+    return dict(flatten(yaml.safe_load(defaults.read_bytes())))
+
+
+@cache
+def _textual_keys() -> dict[str, bool]:
+    """For each of verl's keys, whether it takes text. Where there is no default, only the name shows that."""
+    return {
+        key: bool(re.search(r"(name|path|dir|files?)$", key))
+        if default is None
+        else isinstance(default, str) and not re.fullmatch(r"\$\{.*|[\d.e-]+", default)
+        for key, default in _defaults().items()
+    }
+
+
+def _typed(key: str, value: Any, default: Any) -> str:
+    """verl takes values as they come, so that a quoted "false" would be true. Its defaults show the types."""
+    if isinstance(value, bool) and isinstance(default, str) and _textual_keys()[key]:
+        raise ConfigError(f"{key} takes text, and YAML reads its value as {value}. Put it in quotes.")
+    if not isinstance(value, str) or _textual_keys()[key] or "${" in value:
+        return _literal(value)
+    if found := re.fullmatch(r"(?i)true|false|(-?)0*(\d+(\.\d*)?(e[-+]?\d+)?)", value.strip()):
+        return found[1] + found[2] if found[2] else found[0]
+    if isinstance(default, bool) and value.lower() in ("yes", "on", "no", "off"):
+        return _literal(value.lower() in ("yes", "on"))
+    # The rollout correction's thresholds are text such as 0.5_2.0.
+    is_misspelt = re.fullmatch(r"[-+]?\d[\d\s,._':]*(e-?\d+|[%kM])?", value) and not key.endswith("threshold")
+    if isinstance(default, bool) or is_misspelt:
+        kind = "true or false" if isinstance(default, bool) else "a number such as 1000, 0.5 or 1e-5"
+        raise ConfigError(f"{key} takes {kind}, and the recipe has {value!r}.")
+    return _literal(value)
+
+
+def _with_quoted_source(override: str) -> str:
+    """One file's name needs no quotes, as in SkyRL."""
+    key, _, text = override.partition("=")
+    is_plain = key in SOURCE_KEYS and re.match(r"""[^["']""", text) and text != "null"
+    return f"{key}={_literal(text)}" if is_plain else override
+
+
+def _literal(value: Any) -> str:
+    """The value in Hydra's override grammar."""
+    if isinstance(value, Mapping):
+        return "{" + ",".join(f"{key}:{_literal(item)}" for key, item in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ",".join(map(_literal, value)) + "]"
+    if value is None or isinstance(value, bool | int | float):
+        return json.dumps(value).replace("Infinity", "inf")
+    text = str(value)
+    if re.fullmatch(r"[A-Za-z/][\w/:.-]*", text, re.ASCII) and text.lower() not in (
+        "null",
+        "true",
+        "false",
+        "inf",
+        "nan",
+    ):
+        return text
+    # Inside quotes, backslashes are special only before a quote.
+    return '"' + re.sub(r'(\\*)("|\Z)', lambda match: match[1] * 2 + (match[2] and '\\"'), text) + '"'
