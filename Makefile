@@ -17,14 +17,13 @@ test: setup skyrl peers
 	$(SKYRL)/$(PYTEST)
 
 # The engine on the oldest and the newest torch and transformers that it supports, on one worker and on several.
-ENGINE_TESTS := $(patsubst %,tests/test_%.py,architectures checkpoints lora placement published_models remaking \
-	sampler saved_adapters sharing stored trainer)
+ENGINE_TESTS := tests/core/engine tests/core/checkpoints/test_stored.py tests/core/transports/test_placement.py
 WORKER_TESTS := two_workers_train or (save_and_resume and whole) or faults
 test-ends: ends
 	.venv-oldest/bin/pytest $(ENGINE_TESTS)
 	.venv-newest/bin/pytest $(ENGINE_TESTS)
-	.venv-oldest/bin/pytest tests/cluster -k "$(WORKER_TESTS)"
-	.venv-newest/bin/pytest tests/cluster tests/test_transports.py -k "$(WORKER_TESTS) or running_cluster or private"
+	.venv-oldest/bin/pytest tests/core/transports/ray -k "$(WORKER_TESTS)"
+	.venv-newest/bin/pytest tests/core/transports/ray tests/core/transports/test_contract.py -k "$(WORKER_TESTS) or running_cluster or private"
 
 # Ruff's cache misses that a new top-level package changes the order of imports elsewhere.
 lint: setup

@@ -4,7 +4,7 @@ import random
 import threading
 from collections import Counter
 
-from tests.servers import PREFIX, RESET, Call, Reply
+from tests.support.servers import PREFIX, RESET, Call, Reply
 
 OUTAGES = (RESET, None, *(Reply(status) for status in (307, 404, 409, 429, 502, 503)))
 MAX_OUTAGE_CALLS = MAX_DELAY_CALLS = 8

@@ -31,8 +31,8 @@ def long_reply(first_token: int) -> Generation:
 
 def serve(folder: Path, cortex_only: bool) -> None:
     from arctic_core.engine.sampler import Sampler
-    from tests.servers import serving
-    from tests.tiny_models import save_tiny_model
+    from tests.support.servers import serving
+    from tests.support.tiny_models import save_tiny_model
 
     real_start, held = Sampler.start, []
 

@@ -28,9 +28,9 @@ from arctic_core import ArcticError, Role, StateError, create_arctic_rl_client
 from arctic_core.engine.runner import compute_thread
 from arctic_core.transports.http.connection import rest
 from arctic_core.transports.http.job import ownership, polling
-from tests import reference
-from tests.servers import Call, Proxy, Server, proxying, serving
-from tests.tiny_models import save_tiny_model
+from tests.support import reference
+from tests.support.servers import Call, Proxy, Server, proxying, serving
+from tests.support.tiny_models import save_tiny_model
 
 FAULT_RATE = 0.15
 NUM_STEPS, RUNS_AT_ONCE = 3, 3

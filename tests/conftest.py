@@ -38,8 +38,10 @@ def pytest_ignore_collect(collection_path):
     """SkyRL's environment runs the files that need it, and verl's runs all the others."""
     if collection_path.name == "test_upstream.py":  # which is for both
         return None
-    if collection_path.suffix == ".py" or collection_path.name.endswith("_adapter"):
-        needs_skyrl = "skyrl" in collection_path.relative_to(Path(__file__).parent).as_posix()
+    if collection_path.suffix == ".py" or collection_path.name in ("verl", "skyrl"):
+        needs_skyrl = bool(
+            {"skyrl", "tinker"} & set(collection_path.relative_to(Path(__file__).parent).parts)
+        )
         return needs_skyrl != bool(importlib.util.find_spec("skyrl")) or None
     return None
 
@@ -51,7 +53,7 @@ def pytest_unconfigure():
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Builds a tiny random model, once for each set of arguments, and returns its folder."""
-    from tests.tiny_models import save_tiny_model
+    from tests.support.tiny_models import save_tiny_model
 
     built = {}
 
@@ -90,7 +92,7 @@ def client(make_client):
 
 @pytest.fixture(scope="session")
 def own_server(tmp_path_factory):
-    from tests.servers import serving
+    from tests.support.servers import serving
 
     with serving(tmp_path_factory.mktemp("own")) as server:
         yield server
@@ -98,7 +100,7 @@ def own_server(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cortex_server(tmp_path_factory):
-    from tests.servers import serving
+    from tests.support.servers import serving
 
     with serving(tmp_path_factory.mktemp("cortex"), cortex_only=True) as server:
         yield server
@@ -120,13 +122,13 @@ def quick_polls(monkeypatch):
 
 @pytest.fixture
 def peer(tmp_path):
-    """Runs a script of `tests/peers` among the peers' packages, and returns what it prints as JSON."""
+    """Runs a script of `tests/support/peers` among the peers' packages, and returns what it prints as JSON."""
     root = Path(__file__).parents[1]
     python = root / ".venv-peers" / "bin" / "python"
     assert python.exists(), "Run `make peers` first."
 
     def run(script, *arguments):
-        command = [python, root / "tests" / "peers" / script, *map(str, arguments)]
+        command = [python, root / "tests" / "support" / "peers" / script, *map(str, arguments)]
         # Our `arctic_platform` must not hide theirs.
         variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
         printed = subprocess.check_output(command, cwd=tmp_path, text=True, env=variables)

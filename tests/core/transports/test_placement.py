@@ -1,0 +1,76 @@
+"""How workers are dealt onto GPUs, and rows onto workers."""
+
+import numpy as np
+import pytest
+
+from arctic_core import ArcticRLClientConfig, Batch, ConfigError, Role, Sample
+from arctic_core.api.batch import prefix_order
+from arctic_core.engine.model.packing import num_unique_tokens
+from arctic_core.transports.ray.cluster import usable_cores
+from arctic_core.transports.ray.placement import place
+from tests.support import reference
+
+
+def placed(gpus, free=None, **settings):
+    config = ArcticRLClientConfig(model_name="m", **settings)
+    return place(config, config.roles, {"GPU": gpus, "CPU": 4}, {"GPU": gpus if free is None else free})
+
+
+@pytest.mark.parametrize(
+    ("gpus", "colocate", "training", "sampling"),
+    [
+        (8, None, [(0, 1), (1, 1), (2, 1)], [(3, 1), (4, 1)]),
+        (8, True, [(0, 0.5), (1, 0.5), (2, 1)], [(0, 0.5), (1, 0.5)]),
+        (4, None, [(0, 0.5), (1, 1), (2, 1)], [(3, 1), (0, 0.5)]),
+    ],
+)
+def test_roles_share_gpus_only_if_asked_to_or_short_of_them(gpus, colocate, training, sampling):
+    slots = placed(gpus, training_gpus=3, sampling_gpus=2, colocate=colocate).slots
+    assert slots == {Role.TRAINING: training, Role.SAMPLING: sampling}
+
+
+def test_too_many_workers_are_refused_with_what_is_available():
+    with pytest.raises(ConfigError, match="needs 3 GPUs, and 2 of Ray's 8 are free"):
+        placed(8, free=2, training_gpus=3)
+    with pytest.raises(ConfigError, match=r"needs 5 GPUs.*colocate=True"):
+        placed(4, training_gpus=3, sampling_gpus=2, colocate=False)
+    with pytest.raises(ConfigError, match="no GPU and 4 CPUs, on which a role can have 8 workers"):
+        placed(0, sampling_gpus=9)
+
+
+def unique_tokens(batch):
+    rows = batch.rows(batch.token_ids)
+    return num_unique_tokens([rows[index] for index in prefix_order(rows)]) if rows else 0
+
+
+@pytest.mark.parametrize("count", [2, 3, 7])
+@pytest.mark.parametrize("scores_prompts", [False, True])
+def test_groups_stay_whole_and_workers_get_about_as_many_unique_tokens(count, scores_prompts):
+    rng = np.random.default_rng(count)
+    prompts = [[index, *reference.tokens(rng, rng.integers(30, 90))] for index in range(24)]
+    samples = [
+        reference.make_sample(rng, each, reference.tokens(rng, rng.integers(1, 20))) for each in prompts * 4
+    ]
+    batch = Batch.of([Sample(each.token_ids) for each in samples] if scores_prompts else samples)
+    parts = batch.divide(count)
+    sizes = [unique_tokens(part) for part, _ in parts]
+    assert sum(sizes) == unique_tokens(batch)
+    assert max(sizes) <= 1.2 * sum(sizes) / count
+    labels = np.full(batch.num_targets, -1)
+    for part, targets in parts:
+        labels[targets] = part.token_ids[part.loss_mask]
+    np.testing.assert_array_equal(labels, batch.token_ids[batch.loss_mask])
+
+
+def test_a_changed_config_gets_the_protocol_that_a_new_one_would():
+    default = ArcticRLClientConfig(model_name="m").replace(seed=1)
+    assert (default.comm_protocol, default.replace(training_gpus=2).comm_protocol) == ("inprocess", "ray")
+    served = default.replace(comm_protocol="http", url="http://127.0.0.1:8000")
+    assert served.replace(seed=2).replace(training_gpus=2).comm_protocol == "http"
+
+
+def test_a_containers_cpu_limit_bounds_the_cores_to_compute_on(monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
+    monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 7.0)
+    assert usable_cores() == 7

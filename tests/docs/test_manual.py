@@ -1,0 +1,84 @@
+import math
+import re
+import shlex
+from types import ModuleType
+
+import pytest
+
+import arctic_core
+from arctic_core import (
+    ArcticRLClientConfig,
+    CortexConfig,
+    LoraConfig,
+    OptimizerConfig,
+    PPOLoss,
+    SamplingParams,
+)
+from arctic_core.cli import main
+from arctic_plugins.legacy.aliases import ALIASES
+from arctic_plugins.tasks import Task, load_problems
+from arctic_plugins.tasks.rewards import find_reward
+from tests.support import reference
+from tests.support.manual import DOCS, code_blocks
+
+
+def test_the_code_on_the_client_page_runs(client):
+    scope = {}
+    for block in code_blocks("client.md"):
+        exec(block, scope)
+    assert len(scope["out"].token_ids) == len(scope["out"].logprobs) > 0
+    assert "margin" in client.fwd_bwd(reference.grouped_samples(), scope["preference"]).result().metrics
+
+
+def test_every_setting_and_error_is_in_the_manual():
+    manual = " ".join(page.read_text() for page in DOCS.glob("*.md"))
+    kinds = (ArcticRLClientConfig, CortexConfig, LoraConfig, OptimizerConfig, PPOLoss, SamplingParams)
+    names = {name for kind in kinds for name in kind.model_fields} - {"attach_to"}
+    names |= {name for name in arctic_core.__all__ if name.endswith("Error")}
+    names |= set(ALIASES)
+    assert sorted(name for name in names if not re.search(rf"`{name}\b", manual)) == []
+
+
+def test_the_worked_backend_trains():
+    source, use = code_blocks("plugins.md")
+    exec(source, vars(plugin := ModuleType("unigram")))
+    remove = arctic_core.register_plugin(plugin)
+    try:
+        exec(use, vars(plugin))
+    finally:
+        remove()
+    assert plugin.before == pytest.approx(math.log(50))
+    assert plugin.after == pytest.approx(math.log(1 + 49 * math.exp(-5)), rel=1e-5)
+
+
+def test_the_worked_task_loads_and_scores(tmp_path):
+    for name, language in (("problems.csv", "csv"), ("reward.py", "python")):
+        (tmp_path / name).write_text(*code_blocks("tasks.md", language)[:1])
+    task = Task.of({"reward": str(tmp_path / "reward.py")})
+    problems = load_problems(str(tmp_path / "problems.csv"), task)
+    assert [find_reward(task.reward)("It is paris.", each.answer, "") for each in problems] == [1, 0]
+
+
+def test_the_worked_reward_with_more_columns_scores(tmp_path):
+    (tmp_path / "problems.jsonl").write_text(*code_blocks("tasks.md", "json"))
+    (tmp_path / "reward.py").write_text(code_blocks("tasks.md")[1])
+    task = Task.of({"reward": str(tmp_path / "reward.py")})
+    (row,) = load_problems(str(tmp_path / "problems.jsonl"), task)
+    replies = ("Sampa", "Rio", "I believe that it is Sampa")
+    assert [find_reward(task.reward)(each, row.answer, "", row.columns) for each in replies] == [1, 0, 0]
+
+
+def test_the_manuals_verl_commands_name_recipes_that_exist():
+    pages = [*(page.name for page in DOCS.glob("*.md")), "../README.md"]
+    text = "".join(block for page in pages for block in code_blocks(page, "sh")).replace("\\\n", "")
+    commands = [shlex.split(words, comments=True) for words in re.findall(r"arctic-rl run (verl/.*)", text)]
+    assert len(commands) > 4
+    assert [main(["run", "--dry-run", *words]) for words in commands] == [0] * len(commands)
+
+
+def test_every_link_leads_somewhere():
+    for page in (*DOCS.glob("*.md"), DOCS.parent / "README.md"):
+        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            headings = re.findall(r"^#+ (.*)", (page.parent / (name or page.name)).read_text(), re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
+            assert anchor in ("", *anchors), (page.name, name, anchor)

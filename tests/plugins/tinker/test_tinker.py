@@ -1,0 +1,265 @@
+"""The unmodified `tinker` SDK against `arctic-rl tinker`."""
+
+import os
+import signal
+import subprocess
+import sys
+import tarfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import numpy as np
+import peft
+import pytest
+import tinker
+import torch
+from skyrl.tinker import types as server_types
+from skyrl.tinker.engine import prepare_model_pass_batch, prepare_sample_batch
+from tinker import types
+
+from arctic_plugins.tinker import targets
+from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
+from tests.support import reference
+from tests.support.manual import code_blocks
+from tests.support.processes import wait_until
+from tests.support.servers import status_for_another_user
+from tests.support.tiny_models import SECOND_EOS, VOCAB_SIZE
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse", "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
+)
+
+KEY = "tml-a-secret-for-other-users"
+ROWS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 20, 21]]
+PROMPT = types.ModelInput.from_ints([5, 6, 7])
+GREEDY = types.SamplingParams(max_tokens=3, temperature=0)
+
+
+def datum(row, **arrays):
+    inputs = {"target_tokens": row[1:], "weights": [1.0] * (len(row) - 1)} | arrays
+    return types.Datum(model_input=types.ModelInput.from_ints(row[:-1]), loss_fn_inputs=inputs)
+
+
+@contextmanager
+def serving(model, folder, *settings):
+    command = [Path(sys.executable).with_name("arctic-rl"), "tinker", model, *settings, "--port", "0"]
+    variables = os.environ | {"ARCTIC_RL_TINKER_KEY": KEY}
+    with (
+        (folder / "log.txt").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, env=variables) as process,
+    ):
+        try:
+            wait_until(lambda: "http://" in (folder / "log.txt").read_text() or process.poll() is not None)
+            yield "http://" + (folder / "log.txt").read_text().split("http://")[1].split()[0]
+        finally:
+            process.send_signal(signal.SIGINT)
+
+
+def score(training):
+    return training.forward([datum(row) for row in ROWS], "cross_entropy").result().metrics["loss:sum"]
+
+
+def train(training, steps):
+    for _ in range(steps):
+        training.forward_backward([datum(ROWS[0])], "cross_entropy")
+        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
+
+
+@pytest.mark.parametrize("backend", ["onprem", "cortex"])
+def test_fault_31_the_sdk_trains_samples_saves_and_restores(backend, tiny_model, cortex_server, tmp_path):
+    settings = ["backend=cortex", f"cortex.base_url={cortex_server.url}"] if backend == "cortex" else []
+    with serving(tiny_model(), tmp_path, *settings) as url:
+        service = tinker.ServiceClient(base_url=url, api_key="tml-local")
+        training = service.create_lora_training_client(tiny_model(), rank=4, seed=1, train_unembed=False)
+        untrained, before = training.save_weights_and_get_sampling_client(), score(training)
+        train(training, 6)
+        assert score(training) < before / 1.5
+
+        sampler = service.create_sampling_client(training.save_weights_for_sampler("six").result().path)
+        assert sampler.sample(PROMPT, 1, GREEDY).result().sequences[0].tokens == ROWS[0][3:]
+        with tarfile.open(next(tmp_path.rglob("six.tar.gz"))) as tar:
+            tar.extractall(tmp_path / "six", filter="data")
+        tuned = peft.PeftModel.from_pretrained(reference.load(tiny_model()), tmp_path / "six")
+
+        saved = training.save_state("six").result().path
+        train(training, 2)
+        restored = service.create_training_client_from_state_with_optimizer(saved)
+        train(restored, 2)
+        assert score(restored) == pytest.approx(score(training), abs=1e-4)
+
+        (example,) = code_blocks("tinker.md")
+        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model())
+        exec(example.replace("http://127.0.0.1:8000", url), scope := {})
+        assert len(scope["replies"]) == 2
+
+        base = reference.load(tiny_model())
+        plain, bad = service.create_sampling_client(base_model=tiny_model()), [3, 10**6]
+        calls = [
+            (client.compute_logprobs(types.ModelInput.from_ints(row)), model, row)
+            for row in (ROWS[0], bad, *ROWS[1:])
+            for client, model in ((untrained, base), (sampler, tuned), (plain, base))
+        ]
+        for call, model, row in calls:
+            if row is bad:
+                with pytest.raises(Exception, match="vocabulary"):
+                    call.result()
+            else:
+                expected = reference.logprobs(model, row)[1:].detach()
+                np.testing.assert_allclose(call.result()[1:], expected, atol=1e-4)
+
+        def squared(_, logprobs):
+            return torch.cat(logprobs).square().sum(), {}
+
+        before = score(training)
+        training.forward_backward_custom([datum(ROWS[1])], squared).result()
+        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
+        assert score(training) < before
+
+        candidates = torch.tensor([[0, 0, 0]] * 4 + [[20, 0, 22]])  # which the SDK sends in its sparse form
+        top_k = datum(ROWS[0], target_tokens=candidates, weights=candidates / 10)
+        assert top_k.loss_fn_inputs["weights"].sparse_crow_indices
+        fresh = service.create_lora_training_client(tiny_model(), rank=4)
+        result = fresh.forward([top_k], "cross_entropy").result()
+        expected = reference.distributions(base, ROWS[0][:-1]).gather(1, candidates).detach()
+        np.testing.assert_allclose(result.loss_fn_outputs[0]["logprobs"].to_numpy(), expected, atol=1e-4)
+        assert result.metrics["loss:sum"] == pytest.approx(
+            -(expected * candidates / 10).sum().item(), abs=1e-3
+        )
+
+        with pytest.raises(Exception, match="not 'another'"):
+            service.create_lora_training_client("another", rank=4)
+        health = f"{url}/api/v1/healthz"
+        for name in ("Origin", "Host", "Sec-Fetch-Site"):
+            assert httpx.get(health, headers={name: "example.test"}, trust_env=False).status_code == 403
+        if os.geteuid() == 0:
+            statuses = [status_for_another_user(health, {"X-API-Key": key}) for key in ("tml-local", KEY)]
+            assert statuses == [403, 200]
+    assert not cortex_server.board.active
+
+
+@pytest.fixture
+def backend(tiny_model, request):
+    backend = ArcticBackend(tiny_model(getattr(request, "param", "llama")), ArcticBackendConfig())
+    backend.create_model("m", server_types.LoraConfig(rank=0, alpha=32, seed=0))
+    yield backend
+    backend.delete_model("m")
+
+
+def submit_data(backend, data, loss_fn="cross_entropy", settings=None):
+    """`data` has the input tokens and the arrays of each datum."""
+    request = server_types.ForwardBackwardInput(
+        data=[
+            {
+                "model_input": {"chunks": [{"type": "encoded_text", "tokens": inputs}]},
+                "loss_fn_inputs": {
+                    name: {"data": np.ravel(values).tolist()}
+                    for name, values in ({"advantages": [], "logprobs": []} | arrays).items()
+                },
+            }
+            for inputs, arrays in data
+        ],
+        loss_fn=loss_fn,
+        loss_fn_config=settings,
+    )
+    return backend.forward_backward(prepare_model_pass_batch({"1": ("m", request)}))["1"]
+
+
+def submit(backend, loss_fn, settings=None, **arrays):
+    inputs = {"target_tokens": ROWS[0][1:], "weights": [1.0] * 5} | arrays
+    return submit_data(backend, [(ROWS[0][:-1], inputs)], loss_fn, settings)
+
+
+def step(backend):
+    adam = {"learning_rate": 0, "beta1": 0, "beta2": 0.9, "eps": 1e-8, "weight_decay": 0}
+    return backend.optim_step("m", server_types.OptimStepInput(adam_params=adam))
+
+
+@pytest.mark.parametrize("loss_fn", ["cross_entropy", "importance_sampling", "ppo", "cispo", "gspo", "dppo"])
+def test_each_loss_has_the_gradient_of_its_formula(loss_fn, backend, tiny_model):
+    model = reference.load(tiny_model())
+    logprobs = reference.logprobs(model, ROWS[0])[2:]
+    advantages, offsets = torch.tensor([1.0, -2.0, 0.5, -1.0]), torch.tensor([1.5, -0.9, -0.6, 0.1])
+    ratio = (logprobs - logprobs.detach() + offsets).exp()
+    objectives = {
+        "cross_entropy": logprobs,
+        "importance_sampling": ratio * advantages,
+        "ppo": torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages),
+        "cispo": ratio.clamp(0, 4).detach() * logprobs * advantages,
+        "gspo": (logprobs - logprobs.detach() + offsets.mean()).exp() * advantages,
+        "dppo": ratio * advantages,  # a random model's probabilities are all within the trust region
+    }
+    # The first position is a prompt's, filled as Tinker's recipes fill it.
+    arrays = {"advantages": [0.0, *advantages.tolist()], "logprobs": [0.0, *(logprobs - offsets).tolist()]}
+    arrays = {"weights": [0.0, 1, 1, 1, 1]} if loss_fn == "cross_entropy" else arrays
+    result = submit(backend, loss_fn, target_tokens=[0, *ROWS[0][2:]], **arrays)
+    assert result.metrics["loss:sum"] == pytest.approx(-objectives[loss_fn].sum().item(), abs=1e-4)
+    np.testing.assert_allclose(
+        result.loss_fn_outputs[0]["logprobs"]["data"][1:], logprobs.detach(), atol=1e-4
+    )
+    terms = result.loss_fn_outputs[0]["elementwise_loss"]["data"]
+    np.testing.assert_allclose(terms, [0, *(-objectives[loss_fn]).tolist()], atol=1e-4)
+    step(backend)
+    expected = reference.gradient_of(-objectives[loss_fn].sum(), model)
+    reference.assert_same_gradient(reference.last_gradient(backend._models["m"].client), expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"loss_fn": "cross_entropy", "target_tokens": [-100] * 5}, "outside the model's vocabulary"),
+        ({"loss_fn": "cross_entropy", "target_tokens": [9] * 7}, "5 input tokens and 7 target_tokens"),
+        ({"loss_fn": "cross_entropy", "weights": [float("inf")] * 5}, "not finite"),
+        ({"loss_fn": "cispo", "settings": {"clip_low_threshold": 5}}, "make low the smaller"),
+        ({"loss_fn": "ppo"}, "0 advantages"),
+        ({"loss_fn": "ppo_critic"}, "is not one of"),
+        ({"loss_fn": "cross_entropy", "settings": {"clip": 1}}, "has no clip"),
+    ],
+)
+def test_a_refused_request_also_fails_the_step(arguments, message, backend):
+    submit(backend, "cross_entropy")
+    assert message in submit(backend, **arguments).error
+    with pytest.raises(RuntimeError, match="No step was taken"):
+        step(backend)
+
+
+@pytest.mark.parametrize("backend", ["llama", "bloom"], indirect=True)
+@pytest.mark.parametrize("per_input", [(), (3,)])
+def test_any_targets_get_their_true_logprobs_and_gradient(per_input, backend, monkeypatch):
+    monkeypatch.setattr(targets, "TOKENS_PER_CALL", 16)
+    client, rng = backend._models["m"].client, np.random.default_rng(0)
+    model, data, expected, loss = reference.load(client.config.model_name), [], [], 0
+    for inputs in (*ROWS, ROWS[0], [6, 5, 7], [9]):
+        # From so few tokens, some are the next input, and some repeat within a position and between data.
+        chosen = rng.integers(5, 10, (len(inputs), *per_input))
+        weights = rng.normal(size=chosen.shape) * (rng.random(chosen.shape) < 0.7)
+        data.append((inputs, {"target_tokens": chosen, "weights": weights}))
+        picked = reference.distributions(model, inputs).gather(1, torch.tensor(chosen).view(len(inputs), -1))
+        expected.append(picked.view(chosen.shape))
+        loss -= (expected[-1] * torch.tensor(weights)).sum()
+    result = submit_data(backend, data)
+    for output, logprobs in zip(result.loss_fn_outputs, expected, strict=True):
+        found = np.reshape(output["logprobs"]["data"], output["logprobs"]["shape"])
+        np.testing.assert_allclose(found, logprobs.detach().double(), atol=1e-4, strict=True)
+    assert result.metrics["loss:sum"] == pytest.approx(loss.item(), abs=1e-3)
+    step(backend)
+    reference.assert_same_gradient(reference.last_gradient(client), reference.gradient_of(loss, model))
+
+
+@pytest.mark.parametrize("backend", ["bloom"], indirect=True)
+def test_too_many_other_targets_are_refused_where_no_prefix_is_shared(backend):
+    arrays = {"target_tokens": np.tile(np.arange(VOCAB_SIZE), 300), "weights": [0.0] * 300 * VOCAB_SIZE}
+    assert "This backend shares no prefixes" in submit_data(backend, [([5] * 300, arrays)]).error
+
+
+def test_a_stop_string_that_is_a_special_token_ends_the_reply(backend):
+    def replies(**stop):
+        params = {"temperature": 5, "max_tokens": 30, "seed": 0, **stop}
+        prompt = {"chunks": [{"type": "encoded_text", "tokens": [5]}]}
+        request = server_types.SampleInput(
+            prompt=prompt, sampling_params=params, num_samples=16, checkpoint_id="", prompt_logprobs=False
+        )
+        return backend.sample(prepare_sample_batch({"1": ("m", request)}))["1"].sequences
+
+    by_id = replies(stop_tokens=[SECOND_EOS])
+    assert replies(stop_strings=["<end>"]) == by_id != replies()

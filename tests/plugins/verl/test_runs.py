@@ -1,0 +1,309 @@
+"""Whole runs of unmodified verl. Each takes most of a minute to start, so each shows several things."""
+
+import json
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.nn.utils.rnn import pad_sequence
+from transformers import AutoTokenizer
+from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
+
+from arctic_core.cli.recipes import load_recipe
+from tests.plugins.verl import users_code
+from tests.support import reference
+from tests.support.processes import wait_until
+from tests.support.tiny_models import EOS, tiny_tokenizer
+
+HERE = Path(__file__).parent
+CHECKOUT = os.environ.get("VERL_CHECKOUT")
+OLD_MODULE = {"VERL_USE_EXTERNAL_MODULES": "arctic_platform.integrations.verl.register"}
+TEMPLATE = "{% for each in messages %}The next message of this conversation: {{ each.content }} {% endfor %}"
+# An epoch has two steps.
+GATING_RUN = [
+    "trainer.total_training_steps=5",
+    *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "actor_rollout_ref.actor.ppo_epochs=2"),
+    *("actor_rollout_ref.actor.shuffle=true", "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"),
+    "actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
+    *("algorithm.use_kl_in_reward=true", "algorithm.kl_ctrl.type=adaptive", "algorithm.kl_ctrl.horizon=10"),
+    f"actor_rollout_ref.model.custom_chat_template='{TEMPLATE}'",
+    # What a recipe for verl's own engines would have:
+    *("actor_rollout_ref.rollout.name=vllm", "trainer.n_gpus_per_node=8"),
+]
+
+
+@pytest.fixture
+def run(tiny_model, tmp_path):
+    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]
+    (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
+
+    def launch(*overrides, reward="vowels", meanwhile=lambda process: None, **variables):
+        settings = [
+            f"actor_rollout_ref.model.path={tiny_model()}",
+            f"reward.custom_reward_function.path={users_code.__file__}",
+            f"reward.custom_reward_function.name={reward}",
+            *("data.train_files=problems.jsonl", "data.val_files=problems.jsonl", "data.val_max_samples=4"),
+            *("data.train_batch_size=4", "data.max_response_length=12", "actor_rollout_ref.rollout.n=4"),
+            *("trainer.logger=[console,file]", "trainer.test_freq=5", "trainer.save_freq=1"),
+            *("actor_rollout_ref.actor.optim.lr=1e-3", "trainer.default_local_dir=run", *overrides),
+        ]
+        command = [Path(sys.executable).with_name("arctic-rl"), "run", "--verbose", "verl/gsm8k", *settings]
+        if OLD_MODULE.items() <= variables.items():
+            recipe = load_recipe("verl/gsm8k")
+            command = recipe.framework.command(recipe.settings, settings)
+            del command[3:5]  # --config-name arctic_ppo
+        log, metrics = tmp_path / "log.txt", tmp_path / "metrics.jsonl"
+        metrics.write_text("")
+        path = os.pathsep.join(
+            [str(HERE.parents[2]), *([CHECKOUT] if variables.pop("checkout", False) else [])]
+        )
+        variables |= {"VERL_FILE_LOGGER_PATH": str(metrics), "PYTHONPATH": path}
+        with (
+            log.open("w") as output,
+            subprocess.Popen(
+                command, stdout=output, stderr=output, cwd=tmp_path, env=os.environ | variables
+            ) as process,
+        ):
+            try:
+                meanwhile(process)
+                process.wait(400)
+            finally:
+                process.terminate()
+        result = subprocess.CompletedProcess(command, process.returncode, log.read_text())
+        print(result.stdout[-6000:])
+        return result, {row["step"]: row["data"] for row in map(json.loads, metrics.read_text().splitlines())}
+
+    return launch
+
+
+def on(server):
+    return "remote_backend.backend=cortex", f"remote_backend.cortex.cortex_base_url={server.url}"
+
+
+def ending_the_driver(ending, server, once):
+    def end(launcher):
+        wait_until(lambda: once.exists() or launcher.poll() is not None, timeout_s=300)
+        (job,) = server.board.active
+        (driver,) = psutil.Process(launcher.pid).children()
+        driver.send_signal(ending)
+        wait_until(lambda: job.status == "cancelled", timeout_s=15)
+
+    return end
+
+
+@pytest.mark.timeout(1200)  # it launches verl four times
+def test_gate_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_prem(
+    run, cortex_server, tmp_path
+):
+    (trouble := tmp_path / "trouble").write_text("fails once")
+    result, unbroken = run(*GATING_RUN, "trainer.default_local_dir=unbroken", reward="troubled")
+    assert result.returncode == 0
+    assert sorted(unbroken) == [0, 1, 2, 3, 4, 5]
+    assert [unbroken[step]["training/rollout_failure/retries"] for step in (1, 2)] == [1, 0]
+    rewards = [unbroken[step]["val-core/problems/acc/mean@1"] for step in (0, 5)]
+    assert re.fullmatch(
+        r"Steps trained: +5\nHeld-out reward: +{:.3f} -> {:.3f}\n".format(*rewards)
+        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/unbroken/global_step_5\n"
+        + r"Total time: +\d+ s\nMetrics and log: +runs/gsm8k-.*\n",
+        result.stdout[result.stdout.rindex("Steps trained") :],
+    )
+
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert {file.name for file in folder.iterdir()} == {"config.yaml", "log.txt", "metrics.jsonl", "plot.png"}
+    _, first, *_ = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
+    assert first["grad_norm"] == pytest.approx(unbroken[1]["actor/grad_norm"])
+    assert 0 < first["logprob_gap"] < 1e-4
+    assert first["shared_tokens"] > 0.7
+
+    kill = ending_the_driver(signal.SIGKILL, cortex_server, once=tmp_path / "hanging")
+    common = *GATING_RUN, *on(cortex_server)
+    trouble.write_text("hangs in step 3")
+    _, killed = run(*common, reward="troubled", meanwhile=kill)
+    trouble.write_text("")
+
+    num_jobs = len(cortex_server.board.jobs)
+    refused, _ = run(*common, "data.train_max_samples=6")
+    assert re.search(
+        r"status 1:\n.*Cannot resume the run in .*run: its data is 8 prompts from problems.jsonl, and this "
+        r"run's is 6 .*; its reward is troubled in users_code.py, and this run's is vowels .*--fresh",
+        refused.stdout,
+    )
+    assert len(cortex_server.board.jobs) == num_jobs
+
+    result, resumed = run(*common, reward="troubled")
+    assert "Note: Resuming after step 2" in result.stdout
+    assert "3 (resumed after step 2)" in result.stdout
+    assert {file.name for file in (tmp_path / "run").glob("global_step_*")} == {
+        "global_step_4",
+        "global_step_5",
+    }
+    assert (
+        AutoTokenizer.from_pretrained(tmp_path / "run/global_step_5/actor/huggingface").chat_template
+        == TEMPLATE
+    )
+    for step, found in (resumed | killed).items():
+        # Known fault 22: the first rollout after a resume comes from the restored weights.
+        assert step == 0 or (found["actor/grad_norm"] > 0 and found["training/rollout_probs_diff_max"] < 1e-4)
+        for name in found.keys() & {"actor/loss", "actor/grad_norm", "actor/lr", "critic/rewards/mean"}:
+            assert found[name] == pytest.approx(unbroken[step][name], rel=1e-3, abs=1e-5), (step, name)
+    assert sorted(resumed | killed) == sorted(unbroken)
+    final = [
+        load_file(tmp_path / name / "global_step_5/actor/huggingface/model.safetensors")
+        for name in ("unbroken", "run")
+    ]
+    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
+
+
+def test_rollouts_that_keep_failing_stop_the_run_with_their_cause(run):
+    result, metrics = run("trainer.val_before_train=false", "data.shuffle=false", reward="broken")
+    assert result.returncode != 0
+    assert not metrics
+    assert re.search(
+        r"The run failed with status 1:\n"
+        r".*Rollouts of train step 1 keep failing\. The cause: .*ZeroDivisionError",
+        result.stdout,
+        re.DOTALL,
+    )
+
+
+def test_tool_calls_are_masked_and_ctrl_c_ends_the_job(run, cortex_server, tmp_path):
+    tools = [
+        "enable=true",
+        "max_assistant_turns=2",
+        "format=always",
+        f"function_tool_path={HERE / 'users_tool.py'}",
+    ]
+    _, metrics = run(
+        *(*on(cortex_server), "data.max_response_length=160", "trainer.val_before_train=false"),
+        *(f"actor_rollout_ref.rollout.multi_turn.{key}" for key in tools),
+        "actor_rollout_ref.rollout.agent.default_agent_loop=tool_agent",
+        f"trainer.checkpoint_callback_class={users_code.__name__}.NextEstimator",
+        meanwhile=ending_the_driver(
+            signal.SIGINT, cortex_server, once=tmp_path / "run/global_step_2/data.pt"
+        ),
+    )
+    assert metrics[1]["actor/grad_norm"] > 0
+    assert metrics[1]["training/rollout_probs_diff_max"] < 1e-4
+    rows = pickle.loads((tmp_path / "run/global_step_1/rows.pickle").read_bytes())
+    observed = [
+        ids[-len(mask) :][mask == 0]
+        for ids, mask in zip(rows["input_ids"], rows["response_mask"], strict=True)
+    ]
+    assert {tiny_tokenizer().decode(ids).strip() for ids in observed if len(ids)} == {"t:42\na:"}
+
+
+def expected_advantages(name, rows, model, config):
+    """verl's estimator, on inputs that come from the naive reference."""
+    rewards, mask = (pad_sequence(rows[key], batch_first=True) for key in ("rm_scores", "response_mask"))
+    inputs = {
+        "token_level_rewards": rewards,
+        "response_mask": mask,
+        "index": np.array(rows["uid"]),
+        "config": config,
+    }
+    if name == "gdpo":
+        parts = {
+            key: [each["reward_extra_info"][key] for each in rows["extra_fields"]]
+            for key in ("vowels", "length")
+        }
+        inputs |= {"non_tensor_batch": parts, "batch": {"prompts": mask[:, :0], "attention_mask": mask}}
+    elif name == "remax":
+        replies = [
+            model.generate(ids[None], max_new_tokens=12, eos_token_id=EOS)[0, len(ids) :]
+            for ids in rows["prompts"]
+        ]
+        texts = tiny_tokenizer().batch_decode(replies, skip_special_tokens=True)
+        inputs["reward_baselines"] = torch.tensor([users_code.vowels(text)["score"] for text in texts])
+    elif name.endswith("token_baseline"):
+        pairs = [
+            (ids.tolist(), len(own))
+            for ids, own in zip(rows["input_ids"], rows["response_mask"], strict=True)
+        ]
+        columns = {
+            "old_log_probs": [reference.logprobs(model, ids, 0.7)[-length:] for ids, length in pairs],
+            "sum_pi_squared": [
+                reference.distributions(model, ids, 0.7).exp().square().sum(-1)[-length - 1 : -1]
+                for ids, length in pairs
+            ],
+        }
+        inputs |= {key: pad_sequence(column, batch_first=True) for key, column in columns.items()}
+    return ADV_ESTIMATOR_REGISTRY[name](**inputs)[0] * mask
+
+
+@torch.no_grad()
+def test_an_arctic_platform_command_runs_every_estimator_with_lora_on_ray(run, verl_config, tmp_path):
+    assert set(users_code.ESTIMATORS) == ADV_ESTIMATOR_REGISTRY.keys() - {"gae"}
+    parts = "+algorithm.gdpo_reward_keys=[vowels,length]"
+    result, metrics = run(
+        *("remote_backend=arctic", "trainer.remote_backend=arctic", "trainer.use_legacy_worker_impl=disable"),
+        *("remote_backend.comms.protocol=ray", "remote_backend.train.zorro_train.enable=true", parts),
+        *(
+            "+actor_rollout_ref.model.override_config.attn_implementation=flash_attention_2",
+            "hydra.searchpath=[file:///gone]",
+        ),
+        *(
+            "actor_rollout_ref.model.lora_rank=4",
+            "remote_backend.merge_lora=true",
+            "actor_rollout_ref.rollout.temperature=0.7",
+        ),
+        "actor_rollout_ref.actor.checkpoint.save_contents=[model,optimizer,extra,hf_model]",
+        *(
+            f"trainer.total_training_steps={len(users_code.ESTIMATORS)}",
+            "trainer.max_actor_ckpt_to_keep=null",
+        ),
+        f"trainer.checkpoint_callback_class={users_code.__name__}.NextEstimator",
+        **OLD_MODULE,
+    )
+    assert result.returncode == 0
+    assert "register is deprecated" in result.stdout
+    assert "no effect: remote_backend.train.zorro_train.enable" in result.stdout
+    assert metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-7)
+    assert metrics[5]["actor/kl_loss"] > 1e-6
+    config = verl_config(parts).algorithm
+    for step, name in list(enumerate(users_code.ESTIMATORS, 1))[1:]:
+        model = reference.load(tmp_path / f"run/global_step_{step - 1}/actor/huggingface")
+        rows = pickle.loads((tmp_path / f"run/global_step_{step}/rows.pickle").read_bytes())
+        found = pad_sequence(rows["advantages"], batch_first=True)
+        torch.testing.assert_close(
+            found, expected_advantages(name, rows, model, config).float(), atol=1e-4, rtol=1e-4, msg=name
+        )
+        assert metrics[step]["actor/grad_norm"] > 0
+
+
+@pytest.mark.skipif(not CHECKOUT, reason="VERL_CHECKOUT is not set")
+def test_verls_own_remote_backend_trainer_gives_the_same_weights(run, cortex_server, tmp_path):
+    common = "trainer.total_training_steps=2", "actor_rollout_ref.model.lora_rank=4"
+    for name, checkout in (("released", False), ("checkout", True)):
+        result, _ = run(*common, f"trainer.default_local_dir={name}", checkout=checkout)
+        assert result.returncode == 0
+        assert ("'arctic_plugins.verl.trainer'" in result.stdout) == checkout
+    final = [
+        load_file(*(tmp_path / name).glob("global_step_2/actor/model-*")) for name in ("released", "checkout")
+    ]
+    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
+
+    # Without our primary config, verl's trainer runs as it is and finds us in its registry.
+    small = [
+        *("actor_rollout_ref.rollout.name=arctic", "actor_rollout_ref.rollout.tensor_model_parallel_size=1"),
+        *(
+            "actor_rollout_ref.actor.use_dynamic_bsz=true",
+            "trainer.n_gpus_per_node=1",
+            "reward.num_workers=1",
+        ),
+        *("actor_rollout_ref.rollout.agent.num_workers=1", "data.dataloader_num_workers=0"),
+        *("transfer_queue.backend.SimpleStorage.num_data_storage_units=1", "ray_kwargs.ray_init.num_cpus=6"),
+        "trainer.total_training_steps=2",
+    ]
+    result, metrics = run("remote_backend=arctic", *on(cortex_server), *small, checkout=True, **OLD_MODULE)
+    assert result.returncode == 0
+    assert metrics[2]["actor/grad_norm"] > 0
+    assert not cortex_server.board.active
