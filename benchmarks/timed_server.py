@@ -15,7 +15,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from arctic_core import Generation, LossResult, Op, StepResult
 from arctic_core.server.app import create_app
-from arctic_core.server.job_registry import Target
+from arctic_core.server.job_registry import RunningSubJob
 from arctic_core.server.options import ServerOptions
 
 TIMED_MAX_TOKENS, GENERATE_S = 7, 2.0
@@ -26,7 +26,7 @@ sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_
 LlamaForCausalLM(LlamaConfig(vocab_size=50_000, max_position_embeddings=4096, **sizes)).save_pretrained(
     folder / "model"
 )
-real_send = Target.send
+real_send = RunningSubJob.send
 
 
 async def timed_send(self, op, **body):
@@ -41,7 +41,7 @@ async def timed_send(self, op, **body):
     return await real_send(self, op, **body)
 
 
-Target.send = timed_send
+RunningSubJob.send = timed_send
 app = create_app(ServerOptions(folder / "data", mode == "cortex", (str(folder / "model"),)))
 counts = Counter()
 

@@ -122,7 +122,7 @@ def quick_polls(monkeypatch):
 
 @pytest.fixture
 def peer(tmp_path):
-    """Runs a script of `tests/support/peers` among the peers' packages, and returns what it prints as JSON."""
+    """Runs a script of `support/peers` among the peers' packages, and returns what it prints as JSON."""
     root = Path(__file__).parents[1]
     python = root / ".venv-peers" / "bin" / "python"
     assert python.exists(), "Run `make peers` first."

@@ -16,7 +16,7 @@ def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
     return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
 
 
-def runs_within(
+def split_by_budget(
     sizes: Sequence[int], max_total: int, max_count: int, *, padded: bool = False
 ) -> Iterator[slice]:
     """Consecutive runs under both limits. If `padded`, each item counts as much as its run's largest."""
@@ -88,7 +88,7 @@ class Batch:
     def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
         """The rows that have targets, like ones together, with the numbers of each part's targets."""
         order = self._order()
-        runs = runs_within(self.lengths[order].tolist(), max_cells, max_rows, padded=padded)
+        runs = split_by_budget(self.lengths[order].tolist(), max_cells, max_rows, padded=padded)
         return self._select(order[run] for run in runs)
 
     def divide(self, count: int) -> list[tuple[Self, Ints]]:

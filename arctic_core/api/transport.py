@@ -58,7 +58,7 @@ class Transport(ABC):
         """Raise what `create_jobs` would, as far as that shows without a job, or else say what was found."""
         return "it has no checks of its own"
 
-    async def share(self) -> None:  # noqa: B027 (most transports are reachable from the start)
+    async def allow_attach(self) -> None:  # noqa: B027 (most transports are reachable from the start)
         """Make the jobs reachable from other processes, before their state is handed out."""
 
     @abstractmethod

@@ -290,7 +290,7 @@ class ArcticRLClient:
     def get_server_state(self) -> ServerState:
         """A picklable description of the jobs, for `create_arctic_rl_client` in another process."""
         self._dispatcher.check_open()
-        spawn(self._transport.share()).result()
+        spawn(self._transport.allow_attach()).result()
         return self._state
 
     def reconnect_config(self) -> ArcticRLClientConfig:

@@ -41,7 +41,7 @@ def dtype_name(tensor: Tensor) -> str:
     return str(tensor.dtype).removeprefix("torch.")
 
 
-class Resident:
+class LoadedModel:
     def __init__(
         self,
         config: ArcticRLClientConfig,
@@ -53,14 +53,14 @@ class Resident:
         self.config = config
         self.shards = shards or Shards()
         self._offloaded: Offloaded | None = None
-        with self.shards.together():
+        with self.shards.collective_op():
             # The reference model computes exactly as the trainer does, so that KL starts at 0.
             self.model = CausalLM(
-                config, device, fp32_weights=not for_sampling, stays_on_host=self.shards.count > 1
+                config, device, fp32_weights=not for_sampling, stays_on_host=self.shards.world_size > 1
             )
             self.tokenizer = load_tokenizer(config)
             choose_paths(self.model, for_sampling=for_sampling)
-        self.shards.divide(self.model)
+        self.shards.shard(self.model)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

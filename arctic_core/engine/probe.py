@@ -55,9 +55,9 @@ class _Probe:
     def head_is_all(self) -> bool:
         """Whether the logits are the head's output as it is. Large inputs bring out even a high cap."""
         hidden = self.model.hidden_states(self.rows)[0][:2] * 64
-        self.model.head_kind = "direct"
+        self.model.logits_path = "direct"
         direct = self.model.logits(hidden)
-        self.model.head_kind = "replayed"
+        self.model.logits_path = "replayed"
         return torch.equal(direct, self.model.logits(hidden))
 
     def decodes_exactly(self, decoder: Decoder[Continuation]) -> bool:
@@ -140,11 +140,11 @@ def choose_paths(model: CausalLM, *, for_sampling: bool) -> None:
     if not probe.is_causal():
         raise ModelError(f"model_name={name!r} lets tokens see later ones. Use a causal language model.")
 
-    model.head_kind = "replayed"
+    model.logits_path = "replayed"
     if not _holds(probe.scores_exactly):
-        model.head_kind = "none"
+        model.logits_path = "full_forward"
     else:
-        model.head_kind = "direct" if _holds(probe.head_is_all) else "replayed"
+        model.logits_path = "direct" if _holds(probe.head_is_all) else "replayed"
 
     obstacle = _obstacle_to_sharing(model) or _try_sharing(probe, for_sampling=for_sampling)
     if obstacle is None:

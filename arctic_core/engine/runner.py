@@ -86,7 +86,7 @@ class Job:
             engine.close()
 
     def _run(self, method: str, arguments: dict[str, Any]) -> Any:
-        with explaining_lack_of_memory(), nullcontext() if method in ALONE else self._shards.together():
+        with explaining_lack_of_memory(), nullcontext() if method in ALONE else self._shards.collective_op():
             if method not in ASLEEP_TOO:
                 self.engine.wake()
             return getattr(self.engine, method)(**arguments)

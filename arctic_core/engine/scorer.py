@@ -10,7 +10,7 @@ from torch import Tensor
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.samples import Floats, Ints
-from arctic_core.engine.loaded_model import Resident
+from arctic_core.engine.loaded_model import LoadedModel
 from arctic_core.errors import StateError
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
@@ -40,7 +40,7 @@ class Chunk:
     labels: Tensor
 
 
-class Scorer(Resident):
+class Scorer(LoadedModel):
     """By itself, the frozen reference model."""
 
     is_abandoned: Callable[[], bool] = bool
@@ -70,11 +70,11 @@ class Scorer(Resident):
     def _passes(self, batch: Batch) -> Iterator[tuple[MicroBatch, Tensor, list[Chunk]]]:
         """Each micro-batch's forward pass. A worker with fewer than another makes up for it with fillers."""
         own = list(self._micro_batches(batch))
-        count = int(max(self.shards.share(len(own))))
+        count = int(max(self.shards.all_gather_scalar(len(own))))
         for index, micro_batch in enumerate(own + [_FILLER] * (count - len(own)), 1):
             if self.is_abandoned():
                 raise StateError("The op was cancelled before its end.")
-            states, chunks = self.shards.run(
+            states, chunks = self.shards.forward(
                 partial(self._predicting_states, micro_batch), is_last=index == count
             )
             yield micro_batch, states, chunks

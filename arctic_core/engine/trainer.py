@@ -22,7 +22,7 @@ from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loaded_model import total_norm
 from arctic_core.engine.loading.lora import adapter_off
 from arctic_core.engine.memory.activation_checkpointing import enable_recomputation
-from arctic_core.engine.memory.activation_reuse import KeptPasses
+from arctic_core.engine.memory.activation_reuse import ActivationCache
 from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import CheckpointError, StateError
 
@@ -40,8 +40,8 @@ class Trainer(Scorer):
     ) -> None:
         super().__init__(config, device, shards)
         enable_recomputation(self.model)
-        may_keep = self.shards.count == 1 and config.activation_checkpointing is not True
-        self._kept = KeptPasses(self.model, allowed=may_keep)
+        may_keep = self.shards.world_size == 1 and config.activation_checkpointing is not True
+        self._kept = ActivationCache(self.model, allowed=may_keep)
         self._is_reference = False
         self.global_step = 0
         self._parameters: dict[str, Any] = {
@@ -76,7 +76,7 @@ class Trainer(Scorer):
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         try:
             result = self._accumulate(batch, loss, temperature)
-            self.shards.share()  # another worker may have failed in its last micro-batch
+            self.shards.barrier()  # another worker may have failed in its last micro-batch
         except BaseException:
             self._gradient_is_partial = True
             raise
@@ -126,7 +126,7 @@ class Trainer(Scorer):
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
         gradients = self._gradients()
         new_moments = {parameter: _blank_moments(parameter) for parameter in self._lacking_moments()}
-        norm = math.hypot(*self.shards.share(total_norm(gradients)))
+        norm = math.hypot(*self.shards.all_gather_scalar(total_norm(gradients)))
         if skipped := not math.isfinite(norm):
             self.discard_gradients()
             return StepResult(norm, self.global_step, rate, skipped)
@@ -201,10 +201,10 @@ class Trainer(Scorer):
         saved = self._store.open(path)
         for part in ("model",) if weights_only else ("model", "optimizer"):
             saved.verify(part, self.shards)
-        self.shards.share()
+        self.shards.barrier()
         self._check_weights_fit(saved)
         trained = [] if weights_only else self._saved_parameters(saved)
-        self.shards.share()
+        self.shards.barrier()
         self.discard_gradients()
         self._optimizer.zero_grad(set_to_none=True)
         moments = {each: self._optimizer.state.get(each) or _blank_moments(each) for each in trained}

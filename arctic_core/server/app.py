@@ -19,7 +19,7 @@ from arctic_core.plugins import losses
 from arctic_core.server import operations
 from arctic_core.server.guard import SIGNED_PREFIX, Guard
 from arctic_core.server.incoming import Handler, answering, parsing, query_number, read_body, read_json
-from arctic_core.server.job_registry import Job, JobBoard
+from arctic_core.server.job_registry import Job, JobRegistry
 from arctic_core.server.options import MAX_CORTEX_RESULT_BYTES, MAX_POST_BYTES, HttpError, ServerOptions
 from arctic_core.server.request_table import DEFAULT_EVENTS, Work
 from arctic_core.server.storage import LINK_LIFETIME_S, timestamp
@@ -35,7 +35,7 @@ FrameOperation = Callable[[Job, Any, str | None], Awaitable[operations.Run]]
 
 class Api:
     def __init__(self, options: ServerOptions) -> None:
-        self.board = JobBoard(options)
+        self.board = JobRegistry(options)
         self._extended = not options.cortex_only
 
     def routes(self) -> list[Route]:

@@ -13,7 +13,7 @@ from arctic_core.api.samples import Sample
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, sequence_requests
 from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
-from arctic_core.server.job_registry import Target
+from arctic_core.server.job_registry import RunningSubJob
 from arctic_core.transports.http.cortex.payloads import VLLM_KEYS
 from arctic_core.wire.frames import Lazy
 from arctic_core.wire.native import MAX_REQUEST_ROWS
@@ -35,7 +35,7 @@ def _entries(token_ids: Any, logprobs: Any) -> list[dict[str, Any]]:
     return [{str(token): {"logprob": float(value)}} for token, value in zip(token_ids, logprobs, strict=True)]
 
 
-async def read_prompts(payload: Mapping[str, Any], sampler: Target) -> list[Prompt]:
+async def read_prompts(payload: Mapping[str, Any], sampler: RunningSubJob) -> list[Prompt]:
     prompts, given = payload["prompts"], payload.get("sampling_params")
     flat = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], int | np.integer))
     prompts = [prompts] if flat else prompts
@@ -50,7 +50,7 @@ async def read_prompts(payload: Mapping[str, Any], sampler: Target) -> list[Prom
     return [_prompt(row, options or {}, sampler) for row, options in zip(rows, all_options, strict=True)]
 
 
-def _prompt(token_ids: Any, options: Mapping[str, Any], sampler: Target) -> Prompt:
+def _prompt(token_ids: Any, options: Mapping[str, Any], sampler: RunningSubJob) -> Prompt:
     if unknown := sorted(set(options) - {*VLLM_KEYS, *LOGPROB_KEYS, "max_tokens", "seed", "n"}):
         raise InputError(f"This server cannot honour the sampling_params {unknown}.")
     if options.get("n", 1) != 1 or options.get("logprobs") or options.get("prompt_logprobs"):
@@ -72,7 +72,7 @@ def _prompt(token_ids: Any, options: Mapping[str, Any], sampler: Target) -> Prom
     )
 
 
-async def generate(prompts: list[Prompt], sampler: Target) -> list[dict[str, Any]]:
+async def generate(prompts: list[Prompt], sampler: RunningSubJob) -> list[dict[str, Any]]:
     replies = await sampler.send(Op.GENERATE, sequences=[prompt.request for prompt in prompts])
     results = [
         {"text": reply.text or "", "token_ids": reply.token_ids, "finish_reason": reply.finish_reason}

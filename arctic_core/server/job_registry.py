@@ -14,7 +14,7 @@ from arctic_core.errors import CheckpointError
 from arctic_core.folders import ADAPTER_CONFIG
 from arctic_core.server.job_config import ROLES, EnginePlan, JobSpec, SubJob, TrainingBlock, plan_engines
 from arctic_core.server.options import NO_SUCH_JOB, HttpError, ServerOptions
-from arctic_core.server.request_table import WorkBook, error_fields
+from arctic_core.server.request_table import RequestTable, error_fields
 from arctic_core.server.storage import Storage, timestamp
 from arctic_core.transports.inprocess.transport import InProcessTransport
 from arctic_core.transports.onprem import OnPremTransport
@@ -27,7 +27,7 @@ IDLE_CHECK_INTERVAL_S = 1.0
 
 
 @dataclass(frozen=True)
-class Target:
+class RunningSubJob:
     """A running sub-job."""
 
     id: str
@@ -56,11 +56,11 @@ class Job:
         self.record = record
         self.storage = storage
         self.options = options
-        self.work = WorkBook(self.log)
+        self.work = RequestTable(self.log)
         self.started = asyncio.Event()
         self.life: asyncio.Task[None] | None = None
         self.last_loss: float | None = None
-        self._targets: dict[str, Target] = {}
+        self._targets: dict[str, RunningSubJob] = {}
 
     @property
     def status(self) -> str:
@@ -135,7 +135,7 @@ class Job:
         )
         state = await engine.create_jobs()
         for sub_job_id, sub_job in plan.sub_jobs.items():
-            self._targets[sub_job_id] = Target(sub_job_id, sub_job, engine, state.capabilities)
+            self._targets[sub_job_id] = RunningSubJob(sub_job_id, sub_job, engine, state.capabilities)
         for sub_job_id, source in sources.items():
             await self.load(self._targets[sub_job_id], source.source_job_id, source.checkpoint_id, None)
 
@@ -145,7 +145,7 @@ class Job:
                 409, f"Job {self.id} is {self.status}. {self.record.get('reason_details', '')}".strip()
             )
 
-    def target(self, job_type: str | None, sub_job_id: str | None = None) -> Target:
+    def target(self, job_type: str | None, sub_job_id: str | None = None) -> RunningSubJob:
         self.require_running()
         found = [
             target
@@ -158,7 +158,7 @@ class Job:
             )
         return found[0]
 
-    async def save(self, trainer: Target, kind: str, label: str | None) -> dict[str, Any]:
+    async def save(self, trainer: RunningSubJob, kind: str, label: str | None) -> dict[str, Any]:
         checkpoint_id = f"cp_{uuid.uuid4()}"
         folder = str(self.storage.checkpoint_files(self.id, checkpoint_id))
         op, body = (Op.SAVE_CHECKPOINT, {}) if kind == "resumable" else (Op.EXPORT_HF, {"adapter_only": True})
@@ -202,7 +202,7 @@ class Job:
         return str(self.storage.checkpoint_files(job_id, checkpoint_id))
 
     async def load(
-        self, trainer: Target, job_id: str, checkpoint_id: str, own_options: Any
+        self, trainer: RunningSubJob, job_id: str, checkpoint_id: str, own_options: Any
     ) -> dict[str, Any]:
         """`own_options` come from our own client, which expects the sampler to follow."""
         path = self._checkpoint_path(job_id, checkpoint_id, "resumable")
@@ -225,7 +225,7 @@ class Job:
         return {"job_id": self.id, "checkpoint_id": checkpoint_id, "global_steps": loaded.global_step}
 
 
-class JobBoard:
+class JobRegistry:
     def __init__(self, options: ServerOptions) -> None:
         self.options = options
         self.storage = Storage(options.data_dir)

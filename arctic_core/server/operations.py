@@ -12,7 +12,7 @@ from arctic_core.api.samples import checked_learning_rate
 from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
 from arctic_core.server import cortex_sampling, cortex_training
-from arctic_core.server.job_registry import ACTIVE, Job, Target
+from arctic_core.server.job_registry import ACTIVE, Job, RunningSubJob
 from arctic_core.server.options import HttpError
 from arctic_core.server.request_table import Framed, Work
 from arctic_core.wire import frames, native
@@ -37,7 +37,7 @@ def _finite(value: float) -> float | str:
     return value if math.isfinite(value) else "NaN" if math.isnan(value) else "Infinity"
 
 
-def _rows(payload: Mapping[str, Any], trainer: Target) -> cortex_training.Rows:
+def _rows(payload: Mapping[str, Any], trainer: RunningSubJob) -> cortex_training.Rows:
     block = trainer.spec.block
     limits = trainer.capabilities.replace(max_seq_len=block.max_seq_len)
     return cortex_training.Rows.of(payload["kwargs"], limits, block.n_gpus)

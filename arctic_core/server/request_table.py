@@ -106,7 +106,7 @@ class _Shelf(OrderedDict[str, Work]):
         return self.pop(request_id)
 
 
-class WorkBook:
+class RequestTable:
     def __init__(self, log: Callable[[str], None]) -> None:
         self._log = log
         self.last_active = time.monotonic()

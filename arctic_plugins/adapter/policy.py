@@ -95,7 +95,7 @@ class Policy:
         scores = self.score(samples, temperature)
         return self.client.fwd_bwd(samples, loss, temperature, entropy=entropy, scores=scores).result()
 
-    def shared_share(self, samples: Sequence[Sample]) -> float:
+    def shared_token_fraction(self, samples: Sequence[Sample]) -> float:
         """The share of tokens that the backend saves because these rows have them in common."""
         batch = Batch.of(samples)
         return self.client.capabilities.shares_prompts * (

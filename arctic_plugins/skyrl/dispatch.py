@@ -49,7 +49,7 @@ class ArcticDispatch:
 
     def forward_backward_from_staged(self, model: str, chunk_refs: Any) -> WorkerOutput:
         metrics = self._loss.backward(self.policy, chunk_refs)
-        metrics["shared_tokens"] = self.policy.shared_share(response_samples(chunk_refs))
+        metrics["shared_tokens"] = self.policy.shared_token_fraction(response_samples(chunk_refs))
         return WorkerOutput(metrics=metrics | {"policy_lr": self._rate(self.policy.num_steps)})
 
     def optim_step(self, model: str) -> float:

@@ -80,7 +80,7 @@ class Actor:
             ).items():
                 metrics[name].append(float(value))
         self._num_updates += 1
-        metrics["shared_tokens"] = [self._policy.shared_share(response_samples(data))]
+        metrics["shared_tokens"] = [self._policy.shared_token_fraction(response_samples(data))]
         if "rollout_log_probs" in data:
             gaps = (data["old_log_probs"].values() - data["rollout_log_probs"].values()).abs()
             metrics["logprob_gap"] = [float(gaps[data["loss_mask"].values().bool()].mean())]

@@ -9,10 +9,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from arctic_core.api.batch import runs_within
+from arctic_core.api.batch import split_by_budget
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.engine.checkpoint.stored_layout import in_stored_layout
-from arctic_core.engine.loaded_model import Resident
+from arctic_core.engine.loaded_model import LoadedModel
 from arctic_core.engine.loading.lora import merged_model
 from arctic_core.engine.loading.pretrained import find_source
 from arctic_core.engine.loading.source import Source
@@ -24,7 +24,7 @@ from arctic_core.folders import new_folder
 SHARD_BYTES = 5 << 30
 
 
-def export(trainer: Resident, path: str, *, adapter_only: bool) -> None:
+def export(trainer: LoadedModel, path: str, *, adapter_only: bool) -> None:
     source = trainer.model.source
     if not source.folder.is_dir():
         raise CheckpointError(
@@ -65,14 +65,14 @@ def _merge(config: ArcticRLClientConfig, folder: Path, source: Source | None) ->
     _write_model(folder, module, source or find_source(config))
 
 
-def _whole_model(trainer: Resident, config: ArcticRLClientConfig) -> CausalLM | None:
+def _whole_model(trainer: LoadedModel, config: ArcticRLClientConfig) -> CausalLM | None:
     """Of several workers, the first gathers it into the host's memory."""
-    if trainer.shards.count == 1:
+    if trainer.shards.world_size == 1:
         return trainer.model
     model = None if trainer.shards.rank else CausalLM(config, torch.device("cpu"), fp32_weights=True)
     targets = model.tensors() if model else {}
     for name, tensor in trainer.model.tensors().items():
-        whole = trainer.shards.whole(tensor)
+        whole = trainer.shards.all_gather(tensor)
         if model:
             targets[name].copy_(whole)
     return model
@@ -113,7 +113,7 @@ def _write_tensors(folder: Path, tensors: dict[str, Tensor]) -> None:
         name: torch.float32 if each.is_floating_point() else each.dtype for name, each in tensors.items()
     }
     sizes = [tensors[name].numel() * dtypes[name].itemsize for name in names]
-    shards = [names[run] for run in runs_within(sizes, SHARD_BYTES, len(names))]
+    shards = [names[run] for run in split_by_budget(sizes, SHARD_BYTES, len(names))]
     files: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else "model.safetensors"

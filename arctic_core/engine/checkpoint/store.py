@@ -83,7 +83,7 @@ class SavedCheckpoint(Entry[Manifest]):
                 if found != expected:
                     raise ValueError(f"it has {found} of its {expected} files")
             names = sorted(name for name in self.record.checksums if name.startswith(path.name))
-            for name in names[shards.rank :: shards.count]:
+            for name in names[shards.rank :: shards.world_size]:
                 if checksum(self.folder / name) != self.record.checksums[name]:
                     raise ValueError("it is damaged, as its checksum shows")
 
@@ -124,17 +124,17 @@ def _write_shards(draft: Path, manifest: Manifest, parts: Parts, shards: Shards)
     manifest, num_files, own = manifest.replace(num_files={}), {}, {}
     for part, tensors in parts.items():
         folder = draft / manifest.part_name(part)
-        shards.share()
+        shards.barrier()
         if tensors:
             dcp.write(folder, tensors)
         files = _shard_files(folder)
-        if tensors and set(shards.share(len(files))) != {shards.count}:
+        if tensors and set(shards.all_gather_scalar(len(files))) != {shards.world_size}:
             raise OSError("the workers do not all see the same folder")
         num_files[part] = len(files)
-        for file in files[shards.rank :: shards.count]:
+        for file in files[shards.rank :: shards.world_size]:
             folders.flush(file)
             own[f"{folder.name}/{file.name}"] = checksum(file)
-    shards.share()
+    shards.barrier()
     return manifest.replace(num_files=num_files, checksums=dcp.merged(own))
 
 
@@ -171,7 +171,7 @@ class CheckpointStore:
         self, path: str | None, parts: Parts, global_step: int, sampler_state: dict[str, Any] | None
     ) -> str:
         shards = self._shards
-        manifest = shards.from_first(
+        manifest = shards.broadcast(
             self.catalogue.new_record(global_step, save_id=uuid.uuid4().hex, sampler_state=sampler_state)
         )
         folder = self.catalogue.folder_for(manifest, path)
@@ -184,8 +184,8 @@ class CheckpointStore:
                     clean_up.callback(folders.remove_if_empty, folder)
                 own_draft = clean_up.enter_context(folders.draft(folder, "checkpoint", DRAFT_KIND))
                 clean_up.callback(_tidy, folder)
-            draft = shards.from_first(own_draft)
-            if shards.count > 1:
+            draft = shards.broadcast(own_draft)
+            if shards.world_size > 1:
                 manifest = _write_shards(draft, manifest, parts, shards)
             else:
                 manifest = _write_whole(draft, manifest, parts)
@@ -209,6 +209,6 @@ class CheckpointStore:
         folders.remove_if_empty(folder)
 
     def open(self, path: str | None) -> SavedCheckpoint:
-        found = self._shards.from_first(None if self._shards.rank else self.catalogue.find(path))
+        found = self._shards.broadcast(None if self._shards.rank else self.catalogue.find(path))
         assert found is not None
         return SavedCheckpoint(found.folder, found.record, found.is_resumed)

@@ -13,15 +13,15 @@ from torch import Tensor
 
 from arctic_core.api.samples import Ints
 from arctic_core.engine.decoding.kv_cache import (
-    Bank,
     CachedPrompt,
     DecodeAttention,
+    KVSlots,
     PrefillAttention,
     capacity,
 )
-from arctic_core.engine.decoding.prefix_cache import PrefixCache, Span
+from arctic_core.engine.decoding.prefix_cache import CachedSegment, PrefixCache
 from arctic_core.engine.model.causal_lm import CausalLM
-from arctic_core.engine.model.packing import Forest
+from arctic_core.engine.model.packing import PrefixTree
 
 # Prompts up to this long share one bank; past it, a bank holds prompts of about one length.
 MIN_PROMPT_CAPACITY = 32
@@ -82,8 +82,8 @@ class SharedDecoder(Decoder[Row]):
         super().__init__(model)
         self._cache = cache
         self._prompts: dict[str, CachedPrompt] = {}
-        self._prompt_banks: defaultdict[int, Bank[CachedPrompt]] = defaultdict(Bank)
-        self._replies: Bank[Row] = Bank()
+        self._prompt_kv: defaultdict[int, KVSlots[CachedPrompt]] = defaultdict(KVSlots)
+        self._replies: KVSlots[Row] = KVSlots()
 
     @property
     def running(self) -> list[Row]:
@@ -91,7 +91,7 @@ class SharedDecoder(Decoder[Row]):
 
     @property
     def storage(self) -> list[Tensor]:
-        banks: list[Bank[Any]] = [self._replies, *self._prompt_banks.values()]
+        banks: list[KVSlots[Any]] = [self._replies, *self._prompt_kv.values()]
         return [storage for bank in banks for layer in bank.layers for storage in layer]
 
     @property
@@ -99,10 +99,10 @@ class SharedDecoder(Decoder[Row]):
         for_replies = self._replies.num_slots * capacity(
             max((row.max_tokens for row in self.running), default=0)
         )
-        return for_replies + sum(bank.num_slots * bank.length for bank in self._prompt_banks.values())
+        return for_replies + sum(bank.num_slots * bank.length for bank in self._prompt_kv.values())
 
     def num_that_fit(self, waiting: Iterable[Row], max_cache_tokens: int) -> int:
-        slots = Counter({length: len(bank.owners) for length, bank in self._prompt_banks.items()})
+        slots = Counter({length: len(bank.owners) for length, bank in self._prompt_kv.items()})
         known = set(self._prompts)
         longest_reply = max((row.max_tokens for row in self.running), default=0)
         count = 0
@@ -126,36 +126,36 @@ class SharedDecoder(Decoder[Row]):
             if row.prompt_key not in self._prompts:
                 prompt = self._prompts[row.prompt_key] = CachedPrompt(row.prompt_key, row.prompt)
                 if self._cache is not None:
-                    prompt.span = self._cache.whole_prompt(row.prompt)
+                    prompt.segment = self._cache.whole_prompt(row.prompt)
                     # Otherwise the last token is run in any case, for its logits.
                     prompt.source, prompt.num_known = self._cache.longest_prefix(row.prompt[:-1])
-                bank = self._prompt_banks[_prompt_capacity(row.prompt)]
+                bank = self._prompt_kv[_prompt_capacity(row.prompt)]
                 places[prompt] = bank, len(bank.owners)
                 bank.owners.append(prompt)
         self.running.extend(joining)
         self._replies.resize(capacity(len(self.running)), self._reply_capacity())
-        for length, bank in self._prompt_banks.items():
+        for length, bank in self._prompt_kv.items():
             bank.resize(capacity(len(bank.owners)), length)
         self._prefill(places)
         logits = [self._prompts[row.prompt_key].next_logits for row in joining]
         return torch.stack([row for row in logits if row is not None])
 
-    def _prefill(self, places: dict[CachedPrompt, tuple[Bank[CachedPrompt], int]]) -> None:
+    def _prefill(self, places: dict[CachedPrompt, tuple[KVSlots[CachedPrompt], int]]) -> None:
         for prompt, (bank, slot) in places.items():
-            if prompt.span is not None:
-                bank.fill(slot, prompt.span)
-                prompt.next_logits = prompt.span.next_logits
-        prompts = [prompt for prompt in places if prompt.span is None]
+            if prompt.segment is not None:
+                bank.fill(slot, prompt.segment)
+                prompt.next_logits = prompt.segment.next_logits
+        prompts = [prompt for prompt in places if prompt.segment is None]
         rows = [prompt.token_ids for prompt in prompts]
         for indices in self.model.micro_batches(
             rows, list(map(len, rows)), [each.num_known for each in prompts]
         ):
-            forest = Forest.of([rows[index] for index in indices])
-            plan = PrefillAttention(forest, [places[prompts[index]] for index in indices], self.model.device)
+            tree = PrefixTree.of([rows[index] for index in indices])
+            plan = PrefillAttention(tree, [places[prompts[index]] for index in indices], self.model.device)
             hidden = self.model.packed_hidden_states(
-                forest.token_ids[plan.computed], forest.positions[plan.computed], plan
+                tree.token_ids[plan.computed], tree.positions[plan.computed], plan
             )
-            last = np.searchsorted(plan.computed, [path[-1] for path in forest.paths])
+            last = np.searchsorted(plan.computed, [path[-1] for path in tree.paths])
             logits = self.model.logits(hidden[self.model.on_device(last)])
             for index, row in zip(indices, logits, strict=True):
                 prompts[index].next_logits = row.clone()
@@ -170,7 +170,7 @@ class SharedDecoder(Decoder[Row]):
         """The same with tokens that the host has not seen: `ahead` more than the rows list."""
         self._replies.resize(self._replies.num_slots, max(self._replies.length, self._reply_capacity(ahead)))
         plan = DecodeAttention(
-            list(self._prompt_banks.values()),
+            list(self._prompt_kv.values()),
             self._replies,
             [self._prompts[row.prompt_key] for row in self.running],
             np.array([len(row.token_ids) + ahead - 1 for row in self.running]),
@@ -181,15 +181,17 @@ class SharedDecoder(Decoder[Row]):
 
     def _remember(self, cache: PrefixCache, slot: int, row: Row) -> None:
         prompt, length = self._prompts[row.prompt_key], len(row.prompt)
-        if prompt.span is None:
-            bank = self._prompt_banks[_prompt_capacity(row.prompt)]
+        if prompt.segment is None:
+            bank = self._prompt_kv[_prompt_capacity(row.prompt)]
             layers = bank.copy_of(bank.owners.index(prompt), prompt.num_known, length)
-            prompt.span = Span(row.prompt, prompt.num_known, layers, prompt.source, False, prompt.next_logits)
-        span = prompt.span
+            prompt.segment = CachedSegment(
+                row.prompt, prompt.num_known, layers, prompt.source, False, prompt.next_logits
+            )
+        segment = prompt.segment
         if fed := row.token_ids[:-1]:
             layers = self._replies.copy_of(slot, 0, len(fed))
-            span = Span(np.concatenate([row.prompt, fed]), length, layers, span, is_reply=True)
-        cache.add(span)
+            segment = CachedSegment(np.concatenate([row.prompt, fed]), length, layers, segment, is_reply=True)
+        cache.add(segment)
 
     def drop_finished(self, next_prompt_key: str | None) -> None:
         for slot, row in enumerate(self.running):
@@ -198,10 +200,10 @@ class SharedDecoder(Decoder[Row]):
         self._replies.keep([not row.finished for row in self.running])
         needed = {next_prompt_key, *(row.prompt_key for row in self.running)}
         self._prompts = {key: prompt for key, prompt in self._prompts.items() if key in needed}
-        for length, bank in list(self._prompt_banks.items()):
+        for length, bank in list(self._prompt_kv.items()):
             bank.keep([prompt.key in needed for prompt in bank.owners])
             if not bank.owners:
-                del self._prompt_banks[length]
+                del self._prompt_kv[length]
 
 
 @dataclass

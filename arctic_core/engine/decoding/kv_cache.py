@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.samples import Ints
-from arctic_core.engine.decoding.prefix_cache import Span
+from arctic_core.engine.decoding.prefix_cache import CachedSegment
 from arctic_core.engine.devices import to_device
 from arctic_core.engine.model.attention import (
     AttentionPlan,
+    AttentionScoreParams,
     MaskRule,
-    Scoring,
     additive_mask,
     attend_partially,
 )
-from arctic_core.engine.model.packing import Forest
-from arctic_core.engine.model.tree_attention import ForestAttention
+from arctic_core.engine.model.packing import PrefixTree
+from arctic_core.engine.model.tree_attention import TreeAttention
 
 Owner = TypeVar("Owner")
 
@@ -35,7 +35,7 @@ def capacity(size: int) -> int:
     return 0 if size == 0 else power * 3 // 4 if size <= power * 3 // 4 else power
 
 
-class Bank(Generic[Owner]):
+class KVSlots(Generic[Owner]):
     """Per layer, keys and values of shape [slots, heads, length, dim]. Slot `i` is `owners[i]`'s."""
 
     def __init__(self) -> None:
@@ -62,10 +62,10 @@ class Bank(Generic[Owner]):
     def copy_of(self, slot: int, start: int, end: int) -> list[list[Tensor]]:
         return [[storage[slot, :, start:end].clone() for storage in layer] for layer in self.layers]
 
-    def fill(self, slot: int, span: Span) -> None:
-        length = len(span.token_ids)
-        for index in range(len(span.layers)):
-            whole = [torch.cat(span.states(index, which, 0, length), dim=1)[None] for which in (0, 1)]
+    def fill(self, slot: int, segment: CachedSegment) -> None:
+        length = len(segment.token_ids)
+        for index in range(len(segment.layers)):
+            whole = [torch.cat(segment.states(index, which, 0, length), dim=1)[None] for which in (0, 1)]
             for storage, states in zip(self.layer(index, *whole), whole, strict=True):
                 storage[slot, :, :length] = states[0]
 
@@ -91,51 +91,51 @@ class CachedPrompt:
     key: str
     token_ids: Ints
     next_logits: Tensor | None = None
-    source: Span | None = None
+    source: CachedSegment | None = None
     """Where the states of its first `num_known` tokens come from."""
     num_known: int = 0
-    span: Span | None = None
+    segment: CachedSegment | None = None
     """Its own entry in the prefix cache."""
 
 
-class PrefillAttention(ForestAttention):
+class PrefillAttention(TreeAttention):
     """Computes new prompts and stores each row's keys and values in its `(bank, slot)`."""
 
     def __init__(
-        self, forest: Forest, places: Sequence[tuple[Bank[CachedPrompt], int]], device: torch.device
+        self, tree: PrefixTree, places: Sequence[tuple[KVSlots[CachedPrompt], int]], device: torch.device
     ) -> None:
         # For each row: its source, the range of its own tokens that are there, and how many follow them.
         self._segments = []
-        for (bank, slot), (start, end) in zip(places, pairwise(forest.bounds), strict=True):
+        for (bank, slot), (start, end) in zip(places, pairwise(tree.bounds), strict=True):
             prompt = bank.owners[slot]
             first = len(prompt.token_ids) - (end - start)
             last = max(first, prompt.num_known)
             self._segments.append((prompt.source, first, last, len(prompt.token_ids) - last))
-        ends = forest.bounds[1:]
+        ends = tree.bounds[1:]
         starts = [end - count for end, (*_, count) in zip(ends, self._segments, strict=True)]
         self.computed: Ints = np.concatenate(list(map(np.arange, starts, ends)))
         """The tokens to run through the model."""
-        self._all_are_new = len(self.computed) == len(forest.token_ids)
-        super().__init__(forest, device, starts)
+        self._all_are_new = len(self.computed) == len(tree.token_ids)
+        super().__init__(tree, device, starts)
         self._layer = 0
         self._writes = []
         for bank in dict.fromkeys(bank for bank, _ in places):
-            rows = [
-                (slot, path) for (own, slot), path in zip(places, forest.paths, strict=True) if own is bank
-            ]
+            rows = [(slot, path) for (own, slot), path in zip(places, tree.paths, strict=True) if own is bank]
             indices = np.hstack(
-                [[np.full_like(path, slot), forest.positions[path], path] for slot, path in rows]
+                [[np.full_like(path, slot), tree.positions[path], path] for slot, path in rows]
             )
             self._writes.append((bank, to_device(indices, device)))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
+    ) -> Tensor:
         if not self._all_are_new:
             key, value = self._with_known(key, 0), self._with_known(value, 1)
         for bank, (slots, positions, tokens) in self._writes:
             for storage, states in zip(bank.layer(self._layer, key, value), (key, value), strict=True):
                 storage[slots, :, positions] = states[0].transpose(0, 1).index_select(0, tokens)
         self._layer += 1
-        return super().attend(query, key, value, rule, scoring)
+        return super().attend(query, key, value, rule, params)
 
     def _with_known(self, states: Tensor, which: int) -> Tensor:
         parts = []
@@ -149,7 +149,7 @@ class PrefillAttention(ForestAttention):
 class _PromptRead:
     """One product: some slots of a bank against the queries of their sequences."""
 
-    bank: Bank[CachedPrompt]
+    bank: KVSlots[CachedPrompt]
     slots: slice
     length: int
     lengths: Tensor
@@ -162,8 +162,8 @@ class DecodeAttention(AttentionPlan):
 
     def __init__(
         self,
-        prompt_banks: Sequence[Bank[CachedPrompt]],
-        replies: Bank[Owner],
+        prompt_kv: Sequence[KVSlots[CachedPrompt]],
+        replies: KVSlots[Owner],
         prompts: Sequence[CachedPrompt],
         num_stored: Ints,
         device: torch.device,
@@ -185,11 +185,11 @@ class DecodeAttention(AttentionPlan):
         self._reads: list[_PromptRead] = []
         self._num_outputs = 0
         self._output_of = np.empty(len(prompts), np.int64)
-        for bank in prompt_banks:
+        for bank in prompt_kv:
             self._plan_reads(bank, [readers.get(prompt, []) for prompt in bank.owners])
         self._output_order = to_device(self._output_of, device)
 
-    def _plan_reads(self, bank: Bank[CachedPrompt], readers: list[list[int]]) -> None:
+    def _plan_reads(self, bank: KVSlots[CachedPrompt], readers: list[list[int]]) -> None:
         # Every slot is padded to the most readers, so a prompt with far more than the rest is read alone.
         crowded = max(8, 4 * sum(map(len, readers)) // max(1, len(readers)))
         self._add_read(bank, 0, [group if len(group) <= crowded else [] for group in readers])
@@ -197,7 +197,7 @@ class DecodeAttention(AttentionPlan):
             if len(group) > crowded:
                 self._add_read(bank, slot, [group])
 
-    def _add_read(self, bank: Bank[CachedPrompt], first_slot: int, readers: list[list[int]]) -> None:
+    def _add_read(self, bank: KVSlots[CachedPrompt], first_slot: int, readers: list[list[int]]) -> None:
         width = max(map(len, readers), default=0)
         if not width:
             return
@@ -211,7 +211,9 @@ class DecodeAttention(AttentionPlan):
         on_device = [to_device(values, self._device) for values in (lengths, table)]
         self._reads.append(_PromptRead(bank, slots, max(lengths), *on_device))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
+    ) -> Tensor:
         _, num_heads, count, _ = query.shape
         # [sequences, key heads, group, dim]
         queries = query[0].transpose(0, 1).unflatten(1, (key.shape[1], -1))
@@ -221,25 +223,27 @@ class DecodeAttention(AttentionPlan):
         for storage, states in zip(stored, (key, value), strict=True):
             storage[self._slots, :, self._num_stored] = states[0].transpose(0, 1)
         keys, values = (storage[:count, :, : self._reply_length] for storage in stored)
-        from_reply, reply_total = attend_partially(queries, keys, values, reply_mask, scoring)
+        from_reply, reply_total = attend_partially(queries, keys, values, reply_mask, params)
 
-        parts = [self._read(*pair, queries, scoring) for pair in zip(self._reads, prompt_masks, strict=True)]
+        parts = [self._read(*pair, queries, params) for pair in zip(self._reads, prompt_masks, strict=True)]
         from_prompt, prompt_total = (torch.cat(part)[self._output_order] for part in zip(*parts, strict=True))
         self._layer += 1
 
         output = from_reply.lerp(from_prompt, (prompt_total - reply_total).sigmoid().to(value.dtype))
-        if scoring.sinks is not None:
-            sinks = scoring.sinks.view(*queries.shape[1:3], 1)
+        if params.sinks is not None:
+            sinks = params.sinks.view(*queries.shape[1:3], 1)
             output = output * (prompt_total.logaddexp(reply_total) - sinks).sigmoid().to(value.dtype)
         return output.reshape(1, count, num_heads, -1)
 
-    def _read(self, read: _PromptRead, mask: Tensor, queries: Tensor, scoring: Scoring) -> list[Tensor]:
+    def _read(
+        self, read: _PromptRead, mask: Tensor, queries: Tensor, params: AttentionScoreParams
+    ) -> list[Tensor]:
         keys, values = (storage[read.slots, :, : read.length] for storage in read.bank.layers[self._layer])
         # [slots, key heads, width x group, dim]
         grouped = queries[read.readers].transpose(1, 2).flatten(2, 3)
         return [
             result.unflatten(2, (read.readers.shape[1], -1)).transpose(1, 2).flatten(0, 1)
-            for result in attend_partially(grouped, keys, values, mask, scoring)
+            for result in attend_partially(grouped, keys, values, mask, params)
         ]
 
     def _layer_masks(self, rule: MaskRule, group_size: int) -> list[Tensor]:

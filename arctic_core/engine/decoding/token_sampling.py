@@ -39,7 +39,7 @@ def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> 
         processed = adjusted.gather(1, tokens)
     else:
         weights = _truncate(adjusted.exp(), params)
-        tokens, total = _race(weights, [row.generator for row in rows])
+        tokens, total = _gumbel_sample(weights, [row.generator for row in rows])
         processed = adjusted.gather(1, tokens) - total.log()
     logprobs = processed if params.logprobs_mode == "processed" else tempered.gather(1, tokens)
     return tokens[:, 0], logprobs.where(processed.isfinite(), math.nan)[:, 0]
@@ -81,7 +81,7 @@ def _truncate(weights: Tensor, params: SamplingParams) -> Tensor:
     return weights
 
 
-def _race(weights: Tensor, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
+def _gumbel_sample(weights: Tensor, generators: Sequence[np.random.Generator]) -> tuple[Tensor, Tensor]:
     """Draw in proportion to `weights`: first a block of the vocabulary, then a token in it.
 
     Each stage takes the largest weight divided by exponential noise. Unlike a search of the cumulative

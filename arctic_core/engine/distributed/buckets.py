@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from arctic_core.api.batch import runs_within
+from arctic_core.api.batch import split_by_budget
 from arctic_core.api.sampler_engine import WeightPiece
 
 BUCKET_BYTES = 32 << 20
@@ -35,7 +35,7 @@ def plan(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
         step = max(1, BUCKET_BYTES // rows[0].nbytes)
         small += [WeightPiece(name, first_row + at, rows[at : at + step]) for at in range(0, len(rows), step)]
     sizes = [_aligned(piece.rows.nbytes) for piece in small]
-    return [small[run] for run in runs_within(sizes, BUCKET_BYTES, len(small))]
+    return [small[run] for run in split_by_budget(sizes, BUCKET_BYTES, len(small))]
 
 
 class Slot:

@@ -35,17 +35,17 @@ class _Root(nn.Module):
         return work()
 
 
-class _AfterRollCall:
+class _AfterHealthCheck:
     """One of FSDP's collectives, entered only when every worker is known to be about to."""
 
-    def __init__(self, roll_call: Callable[[], Any], collective: Callable[..., Any]) -> None:
-        self._roll_call, self._collective = roll_call, collective
+    def __init__(self, health_check: Callable[[], Any], collective: Callable[..., Any]) -> None:
+        self._health_check, self._collective = health_check, collective
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        self._roll_call()
+        self._health_check()
         return self._collective(output_tensor, input_tensor, **options)
 
 
@@ -77,27 +77,29 @@ def _reduce_on_cpu(output: Tensor, whole: Tensor, **_: Any) -> None:
 
 
 class FsdpShards(Shards):
-    """A worker that fails, as for lack of memory, says so at the next roll call. So no collective is left
+    """A worker that fails, as for lack of memory, says so at the next health check. So no collective is left
     half entered, the others stop too, and all keep their weights."""
 
-    def __init__(self, store: Any, rank: int, count: int, device: torch.device, timeout_s: float) -> None:
-        self.rank, self.count, self._device = rank, count, device
+    def __init__(
+        self, store: Any, rank: int, world_size: int, device: torch.device, timeout_s: float
+    ) -> None:
+        self.rank, self.world_size, self._device = rank, world_size, device
         self._units: list[Any] = []
         if device.type == "cuda":
             torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=count, timeout=timedelta(seconds=timeout_s)
+            backend, store=store, rank=rank, world_size=world_size, timeout=timedelta(seconds=timeout_s)
         )
 
-    def divide(self, model: CausalLM) -> None:
-        if model.head_kind == "replayed":  # a replay gathers every layer, and workers differ in how often
-            model.head_kind = "none"
-        mesh = init_device_mesh(self._device.type, (self.count,))
+    def shard(self, model: CausalLM) -> None:
+        if model.logits_path == "replayed":  # a replay gathers every layer, and workers differ in how often
+            model.logits_path = "full_forward"
+        mesh = init_device_mesh(self._device.type, (self.world_size,))
         # A small model stays gathered through all of an op's micro-batches, which saves most of the traffic.
         size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.module.parameters())
-        with self.together():
-            fits = size <= min(self.share(working_memory(self._device)))
+        with self.collective_op():
+            fits = size <= min(self.all_gather_scalar(working_memory(self._device)))
         layers = [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
         # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
         towers = [tower for tower in other_towers(model.module) if tower not in layers]
@@ -112,8 +114,8 @@ class FsdpShards(Shards):
         gather: Any = _gather_on_cpu if on_cpu else fsdp_backports.all_gather
         reduce: Any = _reduce_on_cpu if on_cpu else fsdp_backports.reduce_scatter
         for unit in self._units:
-            unit.set_custom_all_gather(_AfterRollCall(self.share, gather))
-            unit.set_custom_reduce_scatter(_AfterRollCall(self.share, reduce))
+            unit.set_custom_all_gather(_AfterHealthCheck(self.barrier, gather))
+            unit.set_custom_reduce_scatter(_AfterHealthCheck(self.barrier, reduce))
             unit.set_gradient_divide_factor(1.0)  # the loss's weights already hold its mean
             unit.set_force_sum_reduction_for_comms(True)
         fsdp_backports.reduce_unused_weights(self._units)  # such as an expert that got no token here
@@ -127,26 +129,26 @@ class FsdpShards(Shards):
             layer.set_reshard_after_forward(not stays_whole)
         self._root.set_reshard_after_backward(not stays_whole)
 
-    def _roll_call(self, value: float, *, failed: bool) -> Tensor:
-        answers = torch.empty(self.count * 2, dtype=torch.float64)
+    def _health_check(self, value: float, *, failed: bool) -> Tensor:
+        answers = torch.empty(self.world_size * 2, dtype=torch.float64)
         fsdp_backports.all_gather(answers, torch.tensor([value, failed], dtype=torch.float64))
-        return answers.view(self.count, 2)
+        return answers.view(self.world_size, 2)
 
-    def share(self, value: float = 0.0) -> list[float]:
-        values, failed = self._roll_call(value, failed=False).T.tolist()
+    def all_gather_scalar(self, value: float) -> list[float]:
+        values, failed = self._health_check(value, failed=False).T.tolist()
         if any(failed):
             raise OtherWorkerError(f"Worker {failed.index(1)} failed.")
         return list(values)
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def collective_op(self) -> Iterator[None]:
         try:
             yield
-            self.share()
+            self.barrier()
         except BaseException as error:
             if not isinstance(error, OtherWorkerError):
                 with suppress(RuntimeError):  # the failure may be that a worker has died
-                    self._roll_call(0.0, failed=True)
+                    self._health_check(0.0, failed=True)
             if self._units:
                 self._forget_pass()
             raise
@@ -160,28 +162,28 @@ class FsdpShards(Shards):
                 weight.grad = None
         fsdp_backports.reset_after_failure(self._root, self._units)
 
-    def from_first(self, value: T) -> T:
-        self.share()
+    def broadcast(self, value: T) -> T:
+        self.barrier()
         box = [value]
         dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
-    def run(self, forward: Callable[[], T], *, is_last: bool) -> T:
+    def forward(self, run: Callable[[], T], *, is_last: bool) -> T:
         self._root.set_requires_gradient_sync(is_last or not self._stays_whole)
-        result: T = self._root(forward)
+        result: T = self._root(run)
         return result
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
     def _first_row(self, tensor: Tensor) -> int:
-        return self.rank * -(-len(tensor) // self.count)
+        return self.rank * -(-len(tensor) // self.world_size)
 
     def own_rows(self, whole: Tensor, like: Tensor) -> Tensor:
         return whole[self._first_row(like) :][: len(like.to_local())] if isinstance(like, DTensor) else whole
 
-    def whole(self, tensor: Tensor) -> Tensor:
-        self.share()
+    def all_gather(self, tensor: Tensor) -> Tensor:
+        self.barrier()
         return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
     def pieces(self, tensors: Mapping[str, Any]) -> list[WeightPiece]:

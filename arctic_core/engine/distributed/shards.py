@@ -14,26 +14,29 @@ T = TypeVar("T")
 
 class Shards:
     rank = 0
-    count = 1
+    world_size = 1
 
-    def divide(self, model: CausalLM) -> None:
+    def shard(self, model: CausalLM) -> None:
         """Leave this worker with only its share, on its device."""
 
     @contextmanager
-    def together(self) -> Iterator[None]:
+    def collective_op(self) -> Iterator[None]:
         """Every worker enters this for the same op. If one fails inside, they all do."""
         yield
 
-    def share(self, value: float = 0.0) -> list[float]:
+    def all_gather_scalar(self, value: float) -> list[float]:
         """Each worker's value, once all have got this far."""
         return [value]
 
-    def from_first(self, value: T) -> T:
+    def barrier(self) -> None:
+        self.all_gather_scalar(0.0)
+
+    def broadcast(self, value: T) -> T:
         return value
 
-    def run(self, forward: Callable[[], T], *, is_last: bool) -> T:
+    def forward(self, run: Callable[[], T], *, is_last: bool) -> T:
         """One micro-batch's forward pass. Every worker must run as many."""
-        return forward()
+        return run()
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor
@@ -41,7 +44,7 @@ class Shards:
     def own_rows(self, whole: Tensor, like: Tensor) -> Tensor:
         return whole
 
-    def whole(self, tensor: Tensor) -> Tensor:
+    def all_gather(self, tensor: Tensor) -> Tensor:
         return tensor
 
     def pieces(self, tensors: Mapping[str, Any]) -> list[WeightPiece]:

@@ -13,7 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arctic_core.engine.devices import working_memory
 from arctic_core.engine.model.causal_lm import CausalLM
-from arctic_core.engine.model.saved_tensors import keeping_recipes
+from arctic_core.engine.model.saved_tensors import recomputing
 from arctic_core.errors import ConfigError
 
 # What a typical layer saves for its backward pass, per token, in units of the hidden size.
@@ -46,7 +46,7 @@ def enable_recomputation(model: CausalLM) -> None:
         hidden = arguments[0] if arguments else keywords["hidden_states"]
         if hidden.shape[:-1].numel() > max_kept_tokens:
             return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
-        with keeping_recipes():
+        with recomputing():
             return forward(*arguments, **keywords)
 
     for layer in layers:

@@ -19,7 +19,7 @@ Pass = tuple[Tensor, list[Ints]]
 KEPT_SHARE = 0.5
 
 
-class KeptPasses:
+class ActivationCache:
     def __init__(self, model: CausalLM, *, allowed: bool) -> None:
         self._model = model
         self._budget = allowed * KEPT_SHARE * working_memory(model.device)

@@ -25,7 +25,7 @@ class UnsupportedAttentionError(Exception):
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionScoreParams:
     """How a layer turns query-key products into attention weights."""
 
     scale: float
@@ -53,7 +53,9 @@ class MaskRule:
 
 class AttentionPlan(ABC):
     @abstractmethod
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
+    ) -> Tensor:
         """From [1, heads, tokens, dim] inputs to a [1, tokens, heads, dim] output."""
 
 
@@ -61,7 +63,7 @@ _current_plan: ContextVar[AttentionPlan] = ContextVar("attention_plan")
 
 
 @contextmanager
-def following(plan: AttentionPlan) -> Iterator[None]:
+def use_attention_plan(plan: AttentionPlan) -> Iterator[None]:
     token = _current_plan.set(plan)
     try:
         yield
@@ -77,12 +79,12 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def attend_partially(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionScoreParams
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log of its softmax denominator for joining the rest."""
-    scores = (query @ key.mT).float() * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = (query @ key.mT).float() * params.scale
+    if params.softcap:
+        scores = (scores / params.softcap).tanh() * params.softcap
     scores = scores + mask
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1, keepdim=True)
 
@@ -111,10 +113,10 @@ def _attention(
         raise UnsupportedAttentionError("it builds its own attention mask")
     if unknown := [name for name, extra in extras.items() if isinstance(extra, Tensor)]:
         raise UnsupportedAttentionError(f"its attention takes {unknown}")
-    scoring = Scoring(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
+    params = AttentionScoreParams(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     # Under autocast, rotary embeddings leave queries and keys wider than the values.
     query, key = query.to(value.dtype), key.to(value.dtype)
-    return attention_mask.plan.attend(query, key, value, attention_mask, scoring), None
+    return attention_mask.plan.attend(query, key, value, attention_mask, params), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -15,9 +15,9 @@ from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import pick_dtype, to_device
 from arctic_core.engine.loading import lora, pretrained
 from arctic_core.engine.model import onednn
-from arctic_core.engine.model.attention import AttentionPlan, following
-from arctic_core.engine.model.packing import Forest, num_unique_tokens, padded_batches, shared_batches
-from arctic_core.engine.model.tree_attention import ForestAttention
+from arctic_core.engine.model.attention import AttentionPlan, use_attention_plan
+from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, padded_batches, shared_batches
+from arctic_core.engine.model.tree_attention import TreeAttention
 
 # A CPU is no faster on more tokens than this at once, and activations grow with them.
 ENOUGH_CPU_TOKENS = 512
@@ -68,7 +68,7 @@ class CausalLM:
         self.rope_switch = switch if switch and switch < self.max_seq_len else None
 
         self.shares_prompts = False
-        self.head_kind: Literal["direct", "replayed", "none"] = "none"
+        self.logits_path: Literal["direct", "replayed", "full_forward"] = "full_forward"
         self.cache_argument: str | None = None
         self.cache_bytes_per_token = 0
 
@@ -107,9 +107,9 @@ class CausalLM:
     def hidden_states(self, rows: Sequence[Ints]) -> tuple[Tensor, list[Ints]]:
         """The head's input as [tokens, width], and where in it each row's tokens are."""
         if self.shares_prompts:
-            forest = Forest.of(rows)
-            plan = ForestAttention(forest, self.device)
-            return self.packed_hidden_states(forest.token_ids, forest.positions, plan), forest.paths
+            tree = PrefixTree.of(rows)
+            plan = TreeAttention(tree, self.device)
+            return self.packed_hidden_states(tree.token_ids, tree.positions, plan), tree.paths
         inputs = self.padded_inputs(rows)
         width = inputs["input_ids"].shape[1]
         paths = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
@@ -120,10 +120,10 @@ class CausalLM:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits for some of the rows that `hidden_states` gave."""
-        if self.head_kind == "direct":
+        if self.logits_path == "direct":
             with self._precision():
                 hidden = self.module.get_output_embeddings()(hidden)
-        elif self.head_kind == "replayed":
+        elif self.logits_path == "replayed":
             # The model caps or scales its logits. A one-token pass lets its own code do that.
             with self.head_input(lambda _: hidden[None]):
                 hidden = self._run_one_token().logits[0]
@@ -141,7 +141,7 @@ class CausalLM:
 
     def run_packed(self, token_ids: Ints | Tensor, positions: Ints, plan: AttentionPlan) -> Any:
         row = (token_ids if isinstance(token_ids, Tensor) else self.on_device(token_ids))[None]
-        with following(plan):
+        with use_attention_plan(plan):
             # Without a mask, transformers would read each jump in the positions as a new sequence.
             mask = torch.ones_like(row)
             return self.run(input_ids=row, position_ids=self.on_device(positions)[None], attention_mask=mask)
@@ -149,7 +149,7 @@ class CausalLM:
     @contextmanager
     def head_input(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
         """While this is open, the output head gets `replace(hidden)` instead of `hidden`."""
-        if self.head_kind == "none":
+        if self.logits_path == "full_forward":
             yield
             return
         head = self.module.get_output_embeddings()
@@ -165,10 +165,10 @@ class CausalLM:
         return hidden.flatten(0, 1)
 
     def _run_one_token(self) -> Any:
-        forest = Forest.of([np.zeros(1, np.int64)])
+        tree = PrefixTree.of([np.zeros(1, np.int64)])
         if self.shares_prompts:
-            return self.run_packed(forest.token_ids, forest.positions, ForestAttention(forest, self.device))
-        return self.run(**self.padded_inputs([forest.token_ids]))
+            return self.run_packed(tree.token_ids, tree.positions, TreeAttention(tree, self.device))
+        return self.run(**self.padded_inputs([tree.token_ids]))
 
     def _precision(self) -> AbstractContextManager[Any]:
         return torch.autocast(self.device.type, self.dtype) if self.uses_autocast else nullcontext()

@@ -63,7 +63,7 @@ def padded_batches(rows: Sequence[Ints], limit: int, apart: Sequence[bool]) -> I
 
 
 @dataclass(frozen=True)
-class Forest:
+class PrefixTree:
     """Rows merged wherever they start alike, as a depth-first listing of their prefix tree."""
 
     token_ids: Ints

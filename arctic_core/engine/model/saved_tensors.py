@@ -12,7 +12,7 @@ Recipe = Callable[[], Tensor]
 _declared = WeakTensorKeyDictionary()
 
 
-def remade_by(recipe: Recipe, tensor: Tensor) -> Tensor:
+def recompute_with(recipe: Recipe, tensor: Tensor) -> Tensor:
     """Declares that `recipe` gives the values and strides of `tensor`, which is a new copy."""
     if tensor.requires_grad:
         _declared[tensor] = recipe
@@ -43,5 +43,5 @@ def _recipe_for(saved: Tensor) -> Recipe:
     return _declared_recipe(saved) or (lambda: kept)
 
 
-def keeping_recipes() -> torch.autograd.graph.saved_tensors_hooks:
+def recomputing() -> torch.autograd.graph.saved_tensors_hooks:
     return torch.autograd.graph.saved_tensors_hooks(_recipe_for, lambda recipe: recipe())

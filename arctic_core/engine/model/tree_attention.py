@@ -17,13 +17,13 @@ from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import to_device
 from arctic_core.engine.model.attention import (
     AttentionPlan,
+    AttentionScoreParams,
     MaskRule,
-    Scoring,
     additive_mask,
     attend_partially,
 )
-from arctic_core.engine.model.packing import Forest
-from arctic_core.engine.model.saved_tensors import remade_by
+from arctic_core.engine.model.packing import PrefixTree
+from arctic_core.engine.model.saved_tensors import recompute_with
 
 # Short branches share a tile up to this many tokens: more wastes products, fewer wastes calls.
 TILE_TOKENS = {"cpu": 128, "cuda": 1024}
@@ -47,9 +47,9 @@ class _Tile:
         return np.concatenate([self.ancestors, np.arange(self.start, self.end)])
 
 
-def _tiles(forest: Forest, starts: Sequence[int], tile_tokens: int) -> Iterator[_Tile]:
+def _tiles(tree: PrefixTree, starts: Sequence[int], tile_tokens: int) -> Iterator[_Tile]:
     tile = None
-    for path, start, end in zip(forest.paths, starts, forest.bounds[1:], strict=True):
+    for path, start, end in zip(tree.paths, starts, tree.bounds[1:], strict=True):
         if start == end:
             continue
         ancestors = path[: len(path) - (end - start)]
@@ -67,32 +67,36 @@ def _tiles(forest: Forest, starts: Sequence[int], tile_tokens: int) -> Iterator[
         yield tile
 
 
-class ForestAttention(AttentionPlan):
-    def __init__(self, forest: Forest, device: torch.device, starts: Sequence[int] = ()) -> None:
+class TreeAttention(AttentionPlan):
+    def __init__(self, tree: PrefixTree, device: torch.device, starts: Sequence[int] = ()) -> None:
         """`starts` has each row's first token with a query. Its earlier ones bring only keys and values."""
-        self._tiles = list(_tiles(forest, starts or forest.bounds[:-1], TILE_TOKENS[device.type]))
+        self._tiles = list(_tiles(tree, starts or tree.bounds[:-1], TILE_TOKENS[device.type]))
         keys = [tile.keys for tile in self._tiles]
         self._query_counts = [tile.num_queries for tile in self._tiles]
         self._key_counts = [len(indices) for indices in keys]
         self._key_indices = to_device(np.concatenate(keys), device)
         self._tile_keys = self._key_indices.split(self._key_counts)
-        self._positions = to_device(forest.positions, device)
-        self._subtree_ends = to_device(forest.subtree_ends, device)
-        self._longest_row = max(map(len, forest.paths))
+        self._positions = to_device(tree.positions, device)
+        self._subtree_ends = to_device(tree.subtree_ends, device)
+        self._longest_row = max(map(len, tree.paths))
         self._masks: dict[object, list[Tensor | None]] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, scoring: Scoring) -> Tensor:
-        fused = not scoring.softcap and scoring.sinks is None
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
+    ) -> Tensor:
+        fused = not params.softcap and params.sinks is None
         masks = self._tile_masks(rule, query.dtype, fused)
         # One gather and one split, because the backward of a slice per tile would each fill a whole batch.
         tiles = zip(
             self._split_queries(query), self._split_keys(key), self._split_keys(value), masks, strict=True
         )
         attend_tile = _fused_attention if fused else _explicit_attention
-        outputs = [attend_tile(*tile, scoring).transpose(1, 2) for tile in tiles]
+        outputs = [attend_tile(*tile, params).transpose(1, 2) for tile in tiles]
         if len(outputs) == 1:
             return outputs[0].contiguous()
-        return remade_by(partial(torch.cat, [each.detach() for each in outputs], 1), torch.cat(outputs, 1))
+        return recompute_with(
+            partial(torch.cat, [each.detach() for each in outputs], 1), torch.cat(outputs, 1)
+        )
 
     def _split_queries(self, query: Tensor) -> list[Tensor]:
         return [part.transpose(1, 2) for part in query.transpose(1, 2).split(self._query_counts, dim=1)]
@@ -103,7 +107,7 @@ class ForestAttention(AttentionPlan):
             return [_by_head(part) for part in by_token.split(self._key_counts)]
         copies = by_token.index_select(0, self._key_indices).split(self._key_counts)
         return [
-            remade_by(partial(_gathered, by_token.detach(), indices), _by_head(copy))
+            recompute_with(partial(_gathered, by_token.detach(), indices), _by_head(copy))
             for copy, indices in zip(copies, self._tile_keys, strict=True)
         ]
 
@@ -140,7 +144,7 @@ def _repeat_heads(states: Tensor, num_heads: int) -> Tensor:
 
 
 def _fused_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionScoreParams
 ) -> Tensor:
     if query.is_cuda and (mask is not None or query.dtype == torch.float32):
         # CUDA's memory-efficient kernel, the one that takes these, needs a key head per query head.
@@ -153,18 +157,18 @@ def _fused_attention(
         value,
         attn_mask=mask,
         is_causal=mask is None,
-        scale=scoring.scale,
+        scale=params.scale,
         enable_gqa=key.shape[1] != query.shape[1],
     )
     return output[:, :, num_blanks:] if num_blanks else output
 
 
 def _explicit_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionScoreParams
 ) -> Tensor:
     assert mask is not None
     key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
-    output, log_total = attend_partially(query, key, value, mask, scoring)
-    if scoring.sinks is None:
+    output, log_total = attend_partially(query, key, value, mask, params)
+    if params.sinks is None:
         return output
-    return output * (log_total - scoring.sinks[:, None, None]).sigmoid().to(output.dtype)
+    return output * (log_total - params.sinks[:, None, None]).sigmoid().to(output.dtype)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from arctic_core.api.batch import Batch, runs_within
+from arctic_core.api.batch import Batch, split_by_budget
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import JobHandles
 from arctic_core.api.linearize import LINEAR_LOSS, linearize_terms
@@ -50,7 +50,7 @@ class Dialect(ABC):
         return await self.control(request)
 
     async def generate(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
-        runs = runs_within([len(row.prompt) + row.max_tokens for row in sequences], *self.generate_limits)
+        runs = split_by_budget([len(row.prompt) + row.max_tokens for row in sequences], *self.generate_limits)
         parts = [asyncio.create_task(self.generate_part(job_id, sequences[run])) for run in runs]
         try:
             return [reply for part in await asyncio.gather(*parts) for reply in part]

@@ -14,7 +14,7 @@ from arctic_core.run_events import report_activity
 from arctic_core.transports.http.connection.endpoint import Endpoint, find_endpoint
 from arctic_core.transports.http.connection.rest import RefusedError, RestClient
 from arctic_core.transports.http.cortex import probes
-from arctic_core.transports.http.cortex.dialect import CortexDialect, Findings
+from arctic_core.transports.http.cortex.dialect import CortexDialect, ServiceQuirks
 from arctic_core.transports.http.dialect import Dialect, NativeDialect
 from arctic_core.transports.http.job import job_spec
 from arctic_core.transports.http.job.job_spec import ModelFacts
@@ -144,8 +144,8 @@ class HttpTransport(Transport):
             self._dialect = NativeDialect(job, jobs, config, offer["arctic_losses"])
         else:
             loads_optimizer = config.cortex.training_config.get("load_optimizer_states") is not False
-            findings = Findings(num_ranks=max(1, config.training_gpus), loads_optimizer=loads_optimizer)
-            self._dialect = cortex = CortexDialect(job, jobs, config, model.limits, findings)
+            quirks = ServiceQuirks(num_ranks=max(1, config.training_gpus), loads_optimizer=loads_optimizer)
+            self._dialect = cortex = CortexDialect(job, jobs, config, model.limits, quirks)
             cortex.global_step = cortex.weight_version = None if from_checkpoint else 0
             cortex.shared = False
         if from_checkpoint and jobs.training and jobs.sampling:
@@ -157,7 +157,7 @@ class HttpTransport(Transport):
             capabilities = cortex.capabilities = model.limits.replace(
                 features=await probes.Probes(cortex).run()
             )
-            address["findings"] = cortex.findings.model_dump_json()
+            address["quirks"] = cortex.quirks.model_dump_json()
         self._keeping_alive = asyncio.create_task(self._keep_alive(self._dialect))
         return ServerState(jobs=jobs, capabilities=capabilities, address=address)
 
@@ -181,15 +181,15 @@ class HttpTransport(Transport):
         if "url" not in address:
             raise ConfigError("These jobs are not on a server. Attach with their owner's reconnect_config().")
         self._rest = RestClient(Endpoint(address["url"], address["token_source"]))
-        job = RemoteJob(self._rest, address["job"], extended="findings" not in address)
+        job = RemoteJob(self._rest, address["job"], extended="quirks" not in address)
         await job.describe()
         if job.extended:
             self._dialect = NativeDialect(job, state.jobs, self.config, address["server_losses"].split())
         else:
-            findings = Findings.parse(parse_json(address["findings"]))
-            self._dialect = CortexDialect(job, state.jobs, self.config, state.capabilities, findings)
+            quirks = ServiceQuirks.parse(parse_json(address["quirks"]))
+            self._dialect = CortexDialect(job, state.jobs, self.config, state.capabilities, quirks)
 
-    async def share(self) -> None:
+    async def allow_attach(self) -> None:
         if isinstance(self._dialect, CortexDialect):
             self._dialect.shared = True
 

@@ -54,7 +54,7 @@ class InProcessTransport(OnPremTransport):
     async def _transfer_weights(self) -> int:
         return int(await self._call(Role.SAMPLING, "sync", **await self._call(Role.TRAINING, "weights")))
 
-    async def share(self) -> None:
+    async def allow_attach(self) -> None:
         if self._server is not None:
             await self._server.listen()
 

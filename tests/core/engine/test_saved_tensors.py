@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from arctic_core.engine.model.saved_tensors import keeping_recipes, remade_by
+from arctic_core.engine.model.saved_tensors import recompute_with, recomputing
 
 VIEWS = {"itself": lambda copy: copy, "a view": lambda copy: copy.view(4, 3).T[1:]}
 
@@ -15,12 +15,12 @@ def test_a_declared_copy_is_dropped_unless_it_has_changed(view, changed_in_place
     source = torch.arange(6.0, requires_grad=True)
 
     def loss():
-        copy = remade_by(lambda: source.detach().repeat(2), source.repeat(2))
+        copy = recompute_with(lambda: source.detach().repeat(2), source.repeat(2))
         if changed_in_place:
             copy += 1
         return VIEWS[view](copy).sin().sum(), StorageWeakRef(copy.untyped_storage())
 
-    with keeping_recipes():
+    with recomputing():
         found, storage = loss()
     assert storage.expired() != changed_in_place
     torch.testing.assert_close(torch.autograd.grad(found, source), torch.autograd.grad(loss()[0], source))
@@ -34,7 +34,7 @@ def test_products_and_silus_are_dropped_and_made_again(cheap):
         activation = cheap(*sources)
         return (activation.sin() + sources[1]).sum(), StorageWeakRef(activation.untyped_storage())
 
-    with keeping_recipes():
+    with recomputing():
         found, storage = loss()
     assert storage.expired()
     torch.testing.assert_close(torch.autograd.grad(found, sources), torch.autograd.grad(loss()[0], sources))

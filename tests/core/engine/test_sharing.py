@@ -7,7 +7,7 @@ import torch
 from arctic_core import Sample
 from arctic_core.engine import scorer
 from arctic_core.engine.model import tree_attention
-from arctic_core.engine.model.packing import Forest, num_unique_tokens, shared_batches
+from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, shared_batches
 from tests.support import reference
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -31,13 +31,13 @@ def test_micro_batches_hold_each_row_once_within_the_budget(seed):
     assert sorted(index for batch in batches for index in batch) == list(range(len(rows)))
     for batch in batches:
         members = [rows[index] for index in batch]
-        forest = Forest.of(members)
+        tree = PrefixTree.of(members)
         prefixes = {tuple(row[:length]) for row in members for length in range(1, len(row) + 1)}
-        assert len(forest.token_ids) == num_unique_tokens(members) == len(prefixes)
+        assert len(tree.token_ids) == num_unique_tokens(members) == len(prefixes)
         assert len(prefixes) <= max(limit, len(members[0]))
-        for row, path in zip(members, forest.paths, strict=True):
-            assert forest.token_ids[path].tolist() == row.tolist()
-            assert forest.positions[path].tolist() == list(range(len(row)))
+        for row, path in zip(members, tree.paths, strict=True):
+            assert tree.token_ids[path].tolist() == row.tolist()
+            assert tree.positions[path].tolist() == list(range(len(row)))
 
 
 @pytest.mark.parametrize("seed", range(12))

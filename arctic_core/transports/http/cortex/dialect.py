@@ -51,7 +51,7 @@ WITHOUT_OPTIMIZER = "To load with a fresh optimizer, set cortex.training_config.
 _FILLER = Sample([0, 0], weights=[0, 0])
 
 
-class Findings(Settings):
+class ServiceQuirks(Settings):
     """How this service behaves where its documents are silent or disagree. The probes fill it in."""
 
     num_ranks: int
@@ -68,11 +68,11 @@ class CortexDialect(Dialect):
         jobs: JobHandles,
         config: ArcticRLClientConfig,
         limits: Capabilities,
-        findings: Findings,
+        quirks: ServiceQuirks,
     ) -> None:
         super().__init__(job, jobs, config)
         self.capabilities = limits
-        self.findings = findings
+        self.quirks = quirks
         # The service reports neither, so each is None until this client has seen it.
         self.global_step: int | None = None
         self.weight_version: int | None = None
@@ -115,8 +115,8 @@ class CortexDialect(Dialect):
         return logprobs, None
 
     async def _score(self, batch: Batch, temperature: float) -> Floats:
-        padded = payloads.Padded(batch, self.findings.num_ranks)
-        if not self.findings.has_forward:
+        padded = payloads.Padded(batch, self.quirks.num_ranks)
+        if not self.quirks.has_forward:
             # Zero weights add nothing to the gradient, and some versions return the log-probs.
             unweighted = replace(batch, fields={"weights": np.zeros(batch.num_targets, np.float32)})
             result = await self.grpo(unweighted, LINEAR_LOSS, temperature)
@@ -135,7 +135,7 @@ class CortexDialect(Dialect):
         return await self.job.run("/operation", body)
 
     async def grpo(self, batch: Batch, loss: Loss, temperature: float) -> Any:
-        ranks = self.findings.num_ranks
+        ranks = self.quirks.num_ranks
         payload = await asyncio.to_thread(payloads.grpo_payload, batch, loss, temperature, ranks)
         return await self.job.run_frame("/forward-backward", payload, "fwd-bwd", "fwd-bwd")
 
@@ -149,7 +149,7 @@ class CortexDialect(Dialect):
             await self._add_zero_gradient()
             return LossResult(0.0, {"num_targets": 0.0})
         results = [await self.grpo(part, loss, temperature) for part in parts]
-        scale = self.findings.loss_scale
+        scale = self.quirks.loss_scale
         return combine_losses(
             [
                 payloads.loss_result(result, loss, part, scale)
@@ -270,7 +270,7 @@ class CortexDialect(Dialect):
 
     async def _discard_gradients(self) -> None:
         if self._has_gradient or self.shared:
-            if not self.findings.loads_optimizer:
+            if not self.quirks.loads_optimizer:
                 raise StateError(
                     "A fwd_bwd has failed, and this job cannot drop its partial gradient without losing the "
                     "optimizer's state. Load a checkpoint before training on."
@@ -285,13 +285,13 @@ class CortexDialect(Dialect):
             self.global_step, self._has_gradient, self._count_is_confirmed = before.global_step, False, True
 
     async def load(self, path: str | None, weights_only: bool) -> CheckpointResult:
-        if weights_only and self.findings.loads_optimizer:
+        if weights_only and self.quirks.loads_optimizer:
             raise UnsupportedError(
                 f"This job on Cortex Training cannot load weights alone. {WITHOUT_OPTIMIZER}"
             )
         entry = self.checkpoints.find(path)
         pointer, num_gpus = entry.record, self.config.training_gpus
-        if self.findings.loads_optimizer and pointer.num_training_gpus not in (None, num_gpus):
+        if self.quirks.loads_optimizer and pointer.num_training_gpus not in (None, num_gpus):
             raise CheckpointError(
                 f"The checkpoint in {entry.folder} was saved on {pointer.num_training_gpus} training GPUs, "
                 f"and Cortex Training cannot load its optimizer on {num_gpus}. Use as many as it did. "
@@ -305,7 +305,7 @@ class CortexDialect(Dialect):
             self._has_gradient = False
         self.global_step = 0 if weights_only else pointer.global_step
         self.checkpoints.step_offset = pointer.step_offset
-        if not self.findings.loads_optimizer:  # nor is where the service then counts from
+        if not self.quirks.loads_optimizer:  # nor is where the service then counts from
             self.checkpoints.step_offset += self.global_step - await self._count_steps()
         if self.jobs.sampling:
             await self._sync()
@@ -316,7 +316,7 @@ class CortexDialect(Dialect):
         job_id = self.jobs.log_prob or self.jobs.sampling
         if job_id is not None:
             await self.sample(job_id, {"prompts": [[0]], "sampling_params": {"max_tokens": 1, "seed": 0}})
-        elif self.findings.has_forward:
+        elif self.quirks.has_forward:
             await self._score(Batch.of([_FILLER]), 1.0)
         else:
             await self._add_zero_gradient()

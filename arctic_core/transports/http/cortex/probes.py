@@ -58,14 +58,14 @@ class Probes:
         vocabulary, length = min(limits.vocab_size, 1000), max(2, min(PROBE_LENGTH, limits.max_seq_len - 1))
         self._token_ids = np.random.default_rng(0).integers(vocabulary // 4, vocabulary, length)
         # A rank that held only filler would add a zero to each metric that is averaged over the ranks.
-        self._num_copies = max(2, dialect.findings.num_ranks)
+        self._num_copies = max(2, dialect.quirks.num_ranks)
 
     def _unweighted(self, mask: NDArray[np.bool_] | None = None) -> Batch:
         row = Sample(self._token_ids, mask, weights=np.zeros(len(self._token_ids)))
         return LINEAR_LOSS.batch([row] * self._num_copies)
 
     async def run(self) -> frozenset[Feature]:
-        """Updates the dialect's findings, and returns the features that work."""
+        """Updates the dialect's quirks, and returns the features that work."""
         jobs, features = self._dialect.jobs, {Feature.LORA}
         if jobs.training:
             await self._measure_loss_scale()
@@ -80,7 +80,7 @@ class Probes:
 
     async def _measure_loss_scale(self) -> None:
         """A fully clipped batch has a known loss, which shows old log-probs, clipping and scale at once."""
-        dialect, ranks, length = self._dialect, self._dialect.findings.num_ranks, len(self._token_ids)
+        dialect, ranks, length = self._dialect, self._dialect.quirks.num_ranks, len(self._token_ids)
         # Each other rank gets one token, so that a mean of the ranks' own means gives another loss.
         rows = [(self._token_ids, (length - 2 + ranks) / (length - 1))]
         rows += [(self._token_ids[:2], 0.0)] * (ranks - 1)
@@ -106,7 +106,7 @@ class Probes:
                 "gradient is right, run `arctic-rl doctor --live --training-gpus %d` with these settings.",
                 *[ranks] * 3,
             )
-        dialect.findings = dialect.findings.replace(loss_scale=scale)
+        dialect.quirks = dialect.quirks.replace(loss_scale=scale)
 
     async def _score(self, job_id: str, temperature: float = 1.0) -> Floats:
         logprobs, _ = await self._dialect.forward(job_id, self._unweighted(), temperature, False)
@@ -117,7 +117,7 @@ class Probes:
     async def _find_scoring(self, job_id: str) -> Floats | None:
         if (logprobs := await _if_supported(self._score(job_id))) is not None:
             return logprobs
-        self._dialect.findings = self._dialect.findings.replace(has_forward=False)
+        self._dialect.quirks = self._dialect.quirks.replace(has_forward=False)
         return await _if_supported(self._score(job_id))
 
     async def _check_alignment(self, trainer_logprobs: Floats) -> None:
