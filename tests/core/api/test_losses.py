@@ -45,7 +45,7 @@ def weighted_samples():
     ]
 
 
-def test_fault_01_each_token_is_trained_on_its_own_logprob(client, tiny_model):
+def test_each_token_is_trained_on_its_own_logprob(client, tiny_model):
     model = reference.load(tiny_model())
     rows = [sample.token_ids for sample in reference.grouped_samples(reply_lengths=(1, 4))]
     for chosen, row in enumerate(rows):
@@ -64,9 +64,7 @@ def test_fault_01_each_token_is_trained_on_its_own_logprob(client, tiny_model):
 @pytest.mark.parametrize(
     ("loss", "textbook"), [(FULL_PPO, textbook_ppo), (CrossEntropyLoss(), textbook_cross_entropy)]
 )
-def test_fault_04_the_gradient_is_the_same_for_any_micro_batches(
-    loss, textbook, aggregation, make_client, tiny_model
-):
+def test_the_gradient_is_the_same_for_any_micro_batches(loss, textbook, aggregation, make_client, tiny_model):
     model, samples = reference.load(tiny_model()), weighted_samples()
     rows = [
         (textbook(model, row) * torch.tensor(row.weights))[torch.tensor(row.loss_mask)] for row in samples
@@ -84,7 +82,7 @@ def test_fault_04_the_gradient_is_the_same_for_any_micro_batches(
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
-def test_fault_05_the_gradient_is_the_same_on_any_number_of_ranks(aggregation, tiny_model, make_client):
+def test_the_gradient_is_the_same_on_any_number_of_ranks(aggregation, tiny_model, make_client):
     """Each simulated rank is a trainer of its own that gets a slice of the lowered batch; they are summed."""
     from arctic_core import Batch
     from arctic_core.engine.trainer import Trainer
@@ -106,7 +104,7 @@ def test_fault_05_the_gradient_is_the_same_on_any_number_of_ranks(aggregation, t
     assert total.norm().item() == pytest.approx(one_rank, rel=1e-5)
 
 
-def test_fault_06_old_logprobs_drive_clipping_and_are_required(client):
+def test_old_logprobs_drive_clipping_and_are_required(client):
     samples = reference.grouped_samples()
     current = client.fwd_no_grad(samples).result().logprobs
     for offset, clipped in ((0, False), (1, True), (-1, True)):
@@ -124,7 +122,7 @@ def test_fault_06_old_logprobs_drive_clipping_and_are_required(client):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "gptj"])
-def test_fault_07_a_pad_id_equal_to_eos_hides_nothing(architecture, tiny_model, make_client):
+def test_a_pad_id_equal_to_eos_hides_nothing(architecture, tiny_model, make_client):
     samples = [Sample([5, EOS, 6, 7, EOS], [0, 0, 0, 1, 1]), Sample([EOS, 8, EOS], [0, 0, 1])]
     model = reference.load(tiny_model(architecture, pad_token_id=2))
     expected = reference.gradient_of(reference.cross_entropy(model, samples), model)
@@ -134,7 +132,7 @@ def test_fault_07_a_pad_id_equal_to_eos_hides_nothing(architecture, tiny_model, 
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf, -math.inf])
-def test_fault_13_values_under_the_mask_change_nothing(poison, client):
+def test_values_under_the_mask_change_nothing(poison, client):
     clean = weighted_samples()
     names = ("advantages", "old_logprobs", "ref_logprobs", "importance_weights", "weights")
     dirty = [
@@ -149,7 +147,7 @@ def test_fault_13_values_under_the_mask_change_nothing(poison, client):
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
-def test_fault_15_empty_rows_add_nothing(aggregation, client):
+def test_empty_rows_add_nothing(aggregation, client):
     samples, loss = reference.grouped_samples(), PPOLoss(aggregation=aggregation)
     empty = [reference.make_sample(np.random.default_rng(0), prompt, []) for prompt in ([4, 5, 6], [4], [])]
     expected = client.fwd_bwd(samples, loss).result().loss, reference.take_gradient(client)
@@ -167,7 +165,7 @@ def test_an_empty_batch_can_be_the_first(client):
     assert client.step().result().grad_norm == 0
 
 
-def test_fault_29_a_loss_function_gives_the_direct_gradient(client, tiny_model):
+def test_a_loss_function_gives_the_direct_gradient(client, tiny_model):
     def preference(samples, logprobs):
         totals = torch.stack(
             [row[torch.tensor(own.loss_mask)].mean() for own, row in zip(samples, logprobs, strict=True)]

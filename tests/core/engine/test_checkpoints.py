@@ -35,7 +35,7 @@ def resume(config, source, target, weights_only):
         return client.save_checkpoint(target).result().global_step
 
 
-def test_fault_21_resuming_in_a_new_process_equals_an_unbroken_run(make_client, tmp_path):
+def test_resuming_in_a_new_process_equals_an_unbroken_run(make_client, tmp_path):
     client = make_client(optimizer=OPTIMIZER, seed=7)
     rl_steps(client, 3)
     saved = client.save_checkpoint().result()
@@ -53,7 +53,7 @@ def test_fault_21_resuming_in_a_new_process_equals_an_unbroken_run(make_client, 
     )
 
 
-def test_fault_22_the_first_rollout_after_a_load_uses_the_restored_weights(make_client):
+def test_the_first_rollout_after_a_load_uses_the_restored_weights(make_client):
     first, second = make_client(), make_client()
     reference.train(first, 2)
     assert second.load_checkpoint(first.save_checkpoint().result().path).result().global_step == 2
@@ -69,9 +69,7 @@ def test_fault_22_the_first_rollout_after_a_load_uses_the_restored_weights(make_
 
 @pytest.mark.parametrize("fault", [OSError("No space left on device"), SystemExit])
 @pytest.mark.parametrize("over_the_old_one", [False, True])
-def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
-    fault, over_the_old_one, make_client, monkeypatch
-):
+def test_a_save_cut_short_leaves_the_previous_checkpoint(fault, over_the_old_one, make_client, monkeypatch):
     """`SystemExit` skips the clean-up, as a killed process would."""
     client = make_client(keep_checkpoints=1)
     reference.train(client, 1)
@@ -95,7 +93,7 @@ def test_fault_23_a_save_cut_short_leaves_the_previous_checkpoint(
     assert len(list(Path(saved.path).iterdir())) == 3
 
 
-def test_fault_24_pruning_spares_everything_but_this_runs_own_files(make_client):
+def test_pruning_spares_everything_but_this_runs_own_files(make_client):
     client, neighbour = make_client(keep_checkpoints=1), make_client()
     first = Path(client.save_checkpoint().result().path)
     spared = [

@@ -185,7 +185,7 @@ def test_diverged_weights_fail_the_call_and_a_checkpoint_mends_it(client):
     assert_matches_trainer(client, client.generate([PROMPT], LONG).result())
 
 
-def test_fault_02_sampled_ids_reach_the_trainer_without_a_detour_through_text(client):
+def test_sampled_ids_reach_the_trainer_without_a_detour_through_text(client):
     a_then_b = [TOKENS.index("a"), TOKENS.index("b")]
     others = [token for token in range(VOCAB_SIZE) if token not in a_then_b]
     forced = {"n": 40, "min_tokens": 2, "max_tokens": 2, "stop_token_ids": others, "temperature": 3.0}
@@ -196,7 +196,7 @@ def test_fault_02_sampled_ids_reach_the_trainer_without_a_detour_through_text(cl
 
 
 @pytest.mark.parametrize("temperature", [0.6, 1.0, 1.5])
-def test_fault_03_sampler_and_trainer_apply_the_same_temperature(temperature, client, model):
+def test_sampler_and_trainer_apply_the_same_temperature(temperature, client, model):
     replies = client.generate([PROMPT], LONG | {"n": 4, "temperature": temperature}).result()
     assert_matches_trainer(client, replies, temperature)
     np.testing.assert_allclose(
@@ -204,7 +204,7 @@ def test_fault_03_sampler_and_trainer_apply_the_same_temperature(temperature, cl
     )
 
 
-def test_fault_08_an_eos_keeps_its_own_logprob_and_none_is_added(client):
+def test_an_eos_keeps_its_own_logprob_and_none_is_added(client):
     replies = client.generate([PROMPT], {"n": 64, "max_tokens": 20}).result()
     assert {reply.finish_reason for reply in replies} == {"stop", "length"}
     for reply in replies:
@@ -214,12 +214,12 @@ def test_fault_08_an_eos_keeps_its_own_logprob_and_none_is_added(client):
     assert_matches_trainer(client, replies)
 
 
-def test_fault_16_the_models_generation_defaults_are_not_applied(tiny_model, make_client, model):
+def test_the_models_generation_defaults_are_not_applied(tiny_model, make_client, model):
     client = make_client(tiny_model(generation={"do_sample": True, "top_k": 1, "temperature": 0.1}))
     assert_frequencies(client, {}, reference.distributions(model, PROMPT)[-1].exp().numpy())
 
 
-def test_fault_17_every_eos_id_stops(tiny_model, make_client):
+def test_every_eos_id_stops(tiny_model, make_client):
     client = make_client(tiny_model(generation={"eos_token_id": [EOS, SECOND_EOS]}))
     replies = client.generate([PROMPT], {"n": 60, "max_tokens": 40}).result()
     assert {reply.token_ids[-1] for reply in replies if reply.finish_reason == "stop"} == {EOS, SECOND_EOS}
@@ -228,7 +228,7 @@ def test_fault_17_every_eos_id_stops(tiny_model, make_client):
         assert reply.finish_reason == "stop" or reply.token_ids[-1] not in (EOS, SECOND_EOS)
 
 
-def test_fault_18_a_seed_repeats_a_call_without_duplicating_its_samples(client):
+def test_a_seed_repeats_a_call_without_duplicating_its_samples(client):
     def sample(prompts, **params):
         return [tuple(reply.token_ids) for reply in client.generate(prompts, LONG | params).result()]
 
@@ -245,7 +245,7 @@ def test_the_config_seed_repeats_a_run_in_any_order_of_prompts(make_client):
     assert sample(1, [PROMPT, [8]]) == sample(1, [[8], PROMPT])[::-1] != sample(2, [PROMPT, [8]])
 
 
-def test_fault_19_a_sync_during_sampling_mixes_no_versions(make_client, model):
+def test_a_sync_during_sampling_mixes_no_versions(make_client, model):
     from arctic_core import create_arctic_rl_client
 
     client, decoding = make_client(), threading.Event()
@@ -265,7 +265,7 @@ def test_fault_19_a_sync_during_sampling_mixes_no_versions(make_client, model):
     assert not np.allclose(after[0].logprobs, reference.reply_logprobs(model, PROMPT, after[0]), atol=1e-2)
 
 
-def test_fault_20_waking_keeps_the_synced_weights(client):
+def test_waking_keeps_the_synced_weights(client):
     reference.train(client, 1)
     for op in (client.sync_weights, client.sleep_inference, client.wake_inference, client.reset_prefix_cache):
         op().result()
@@ -275,7 +275,7 @@ def test_fault_20_waking_keeps_the_synced_weights(client):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_fault_30_a_withheld_tensor_is_named(dtype, tiny_model, make_client, monkeypatch):
+def test_a_withheld_tensor_is_named(dtype, tiny_model, make_client, monkeypatch):
     client, tied = make_client(tiny_model(tie_word_embeddings=True), dtype=dtype), "model.embed_tokens.weight"
     assert client.weight_norm().result().in_sync
     stale, real = reference.saved_state(client)[tied], Trainer.weights

@@ -116,7 +116,7 @@ def test_attention_work_grows_with_the_tokens_not_their_square(make_client, monk
     assert work(400) < 11 * work(40)
 
 
-def test_fault_09_packed_rows_do_not_see_each_other(client):
+def test_packed_rows_do_not_see_each_other(client):
     samples = reference.grouped_samples()
     before = client.fwd_no_grad(samples).result().logprobs
     edited = Sample([*samples[4].token_ids[:12], *[9] * 40], samples[4].loss_mask)
@@ -135,7 +135,7 @@ def test_fault_09_packed_rows_do_not_see_each_other(client):
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "bloom"])
-def test_fault_10_a_row_scores_the_same_alone_and_in_a_ragged_batch(architecture, tiny_model, make_client):
+def test_a_row_scores_the_same_alone_and_in_a_ragged_batch(architecture, tiny_model, make_client):
     client, samples = make_client(tiny_model(architecture)), reference.grouped_samples()
     for sample, together in zip(samples, client.fwd_no_grad(samples).result().logprobs, strict=True):
         np.testing.assert_allclose(client.fwd_no_grad([sample]).result().logprobs[0], together, atol=1e-5)

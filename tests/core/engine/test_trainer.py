@@ -98,7 +98,7 @@ def test_activation_checkpointing_runs_each_layer_again(setting, passes, make_cl
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_fault_11_dropout_is_off(recompute, tiny_model, make_client):
+def test_dropout_is_off(recompute, tiny_model, make_client):
     folder = tiny_model("gpt2", attn_pdrop=0.5, embd_pdrop=0.5, resid_pdrop=0.5)
     client, samples = (
         make_client(folder, log_prob_gpus=1, activation_checkpointing=recompute),
@@ -116,7 +116,7 @@ def test_fault_11_dropout_is_off(recompute, tiny_model, make_client):
     assert metrics["kl_loss"] == pytest.approx(0, abs=1e-6)
 
 
-def test_fault_12_small_updates_survive_bfloat16_compute(make_client):
+def test_small_updates_survive_bfloat16_compute(make_client):
     moved = {}
     for dtype in ("float32", "bfloat16"):
         client = make_client(dtype=dtype, sampling_gpus=0, optimizer={"lr": 1e-6})
@@ -135,7 +135,7 @@ class ExplodingLoss(CrossEntropyLoss):
         return inputs["logprobs"] * torch.inf, {}
 
 
-def test_fault_14_a_non_finite_gradient_skips_the_step(make_client):
+def test_a_non_finite_gradient_skips_the_step(make_client):
     client, untouched = make_client(), make_client()
     reference.train(client, 1)
     before = reference.saved_state(client)

@@ -56,7 +56,7 @@ def test_the_trainer_gets_the_tokens_and_log_probs_that_the_sampler_drew(changes
         )
 
 
-def test_fault_08_the_last_eos_keeps_its_log_prob_and_an_added_one_is_masked(train, tiny_model):
+def test_the_last_eos_keeps_its_log_prob_and_an_added_one_is_masked(train, tiny_model):
     _, batches = train(
         *("generator.use_conversation_multi_turn=false", "generator.sampling_params.max_generate_length=60"),
         *("trainer.algorithm.policy_loss_type=regular", "generator.sampling_params.stop=[z]"),
@@ -94,7 +94,7 @@ def test_a_resumed_run_ends_with_the_weights_of_an_unbroken_one(stop, train, tmp
     torch.testing.assert_close(*final, atol=1e-5, rtol=0)
 
 
-def test_gate_the_gsm8k_recipe_gives_one_curve_and_weights_on_every_backend(
+def test_the_gsm8k_recipe_gives_one_curve_and_weights_on_every_backend(
     train, overrides, cortex_server, quick_polls, tmp_path
 ):
     problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]

@@ -67,7 +67,7 @@ def train(training, steps):
 
 
 @pytest.mark.parametrize("backend", ["onprem", "cortex"])
-def test_fault_31_the_sdk_trains_samples_saves_and_restores(backend, tiny_model, cortex_server, tmp_path):
+def test_the_sdk_trains_samples_saves_and_restores(backend, tiny_model, cortex_server, tmp_path):
     settings = ["backend=cortex", f"cortex.base_url={cortex_server.url}"] if backend == "cortex" else []
     with serving(tiny_model(), tmp_path, *settings) as url:
         service = tinker.ServiceClient(base_url=url, api_key="tml-local")

@@ -149,7 +149,7 @@ def test_rows_that_the_present_weights_have_scored_are_not_scored_again(
     assert sizes == [8, 4]  # the second mini-batch comes after a step
 
 
-def test_fault_01_each_response_token_is_trained_on_its_own_logprob(verl_config, client, model):
+def test_each_response_token_is_trained_on_its_own_logprob(verl_config, client, model):
     loss = ActorLoss(
         omega_conf_to_dataclass(
             verl_config(*overrides({"policy_loss.loss_mode": "gpg"})).actor_rollout_ref.actor

@@ -101,9 +101,7 @@ def ending_the_driver(ending, server, once):
 
 
 @pytest.mark.timeout(1200)  # it launches verl four times
-def test_gate_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_prem(
-    run, cortex_server, tmp_path
-):
+def test_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_prem(run, cortex_server, tmp_path):
     (trouble := tmp_path / "trouble").write_text("fails once")
     result, unbroken = run(*GATING_RUN, "trainer.default_local_dir=unbroken", reward="troubled")
     assert result.returncode == 0

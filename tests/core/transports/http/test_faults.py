@@ -52,7 +52,7 @@ LOSSES = {
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_fault_25_a_lost_step_is_applied_exactly_once(loss, server, make_client, client, quick_polls):
+def test_a_lost_step_is_applied_exactly_once(loss, server, make_client, client, quick_polls):
     with (
         proxying(server.url, once(is_step, LOSSES[loss])) as proxy,
         make_client(**server.settings(proxy.url)) as remote,
@@ -66,7 +66,7 @@ def test_fault_25_a_lost_step_is_applied_exactly_once(loss, server, make_client,
     assert sum(map(is_step, proxy.calls)) == (2 if never_resent else 3)
 
 
-def test_fault_25_without_evidence_the_outcome_is_unknown(cortex_server, make_client, quick_polls):
+def test_without_evidence_the_outcome_is_unknown(cortex_server, make_client, quick_polls):
     losing = once(is_step, LOSSES["reply dropped"])
     with (
         proxying(
@@ -79,7 +79,7 @@ def test_fault_25_without_evidence_the_outcome_is_unknown(cortex_server, make_cl
     assert proxy.count("step") == 1
 
 
-def test_fault_25_a_step_that_arrives_late_is_noticed(cortex_server, make_client, quick_polls):
+def test_a_step_that_arrives_late_is_noticed(cortex_server, make_client, quick_polls):
     held = []
     with (
         proxying(cortex_server.url, once(is_step, held.append)) as proxy,
@@ -206,7 +206,7 @@ def start_owner(server, tiny_model, url=None):
 
 
 @pytest.mark.parametrize("ending", ["return", "exception", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_fault_26_the_job_is_cancelled_however_its_owner_ends(ending, cortex_server, tiny_model):
+def test_the_job_is_cancelled_however_its_owner_ends(ending, cortex_server, tiny_model):
     with start_owner(cortex_server, tiny_model) as owner:
         owner.stdout.readline()
         (job,) = cortex_server.board.active
@@ -228,7 +228,7 @@ STAGES = {
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 @pytest.mark.parametrize("stage", STAGES)
-def test_fault_26_an_owner_that_ends_during_start_up_leaves_no_job(stage, ending, cortex_server, tiny_model):
+def test_an_owner_that_ends_during_start_up_leaves_no_job(stage, ending, cortex_server, tiny_model):
     applies, has_arrived = STAGES[stage]
     reached, owner_ended, known = threading.Event(), threading.Event(), set(cortex_server.board.jobs)
 
@@ -252,7 +252,7 @@ def test_fault_26_an_owner_that_ends_during_start_up_leaves_no_job(stage, ending
 
 
 @pytest.mark.parametrize("loss", LOSSES)
-def test_fault_26_a_lost_create_makes_exactly_one_job(loss, server, make_client, quick_polls):
+def test_a_lost_create_makes_exactly_one_job(loss, server, make_client, quick_polls):
     before = len(server.board.jobs)
     with proxying(server.url, once(is_create, LOSSES[loss])) as proxy:
         make_client(**server.settings(proxy.url)).shutdown()
@@ -277,7 +277,7 @@ def test_a_create_that_arrives_late_leaves_no_second_job(cortex_server, make_cli
     assert not any(b'"job_id"' in call.body for call in proxy.calls if is_create(call))
 
 
-def test_fault_26_the_idle_time_out_ends_only_a_job_whose_owner_is_silent(server, make_client, monkeypatch):
+def test_the_idle_time_out_ends_only_a_job_whose_owner_is_silent(server, make_client, monkeypatch):
     real = job_registry.Job.live
     monkeypatch.setattr(
         job_registry.Job, "live", lambda job, plans, timeout_s: real(job, plans, timeout_s / 1000)
@@ -294,7 +294,7 @@ def test_fault_26_the_idle_time_out_ends_only_a_job_whose_owner_is_silent(server
         silent.generate([[4]]).result()
 
 
-def test_fault_27_a_request_that_stays_pending_fails_at_its_deadline(cortex_server, make_client, quick_polls):
+def test_a_request_that_stays_pending_fails_at_its_deadline(cortex_server, make_client, quick_polls):
     with (
         proxying(cortex_server.url) as proxy,
         make_client(**cortex_server.settings(proxy.url), request_timeout_s=0.5) as remote,
@@ -306,7 +306,7 @@ def test_fault_27_a_request_that_stays_pending_fails_at_its_deadline(cortex_serv
             remote.generate([[4]]).result()
 
 
-def test_fault_27_a_job_that_ends_fails_its_waiting_callers(server, make_client, quick_polls):
+def test_a_job_that_ends_fails_its_waiting_callers(server, make_client, quick_polls):
     remote = make_client(**server.settings())
     (job,) = server.board.active
     waiting = remote.generate([[4]], {"n": 64, "max_tokens": 1000, "ignore_eos": True})
