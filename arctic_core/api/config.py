@@ -152,12 +152,17 @@ with warnings.catch_warnings():
             super().__init__(**plain)
 
 
+def _default_protocol(values: dict[str, Any]) -> str:
+    if values.get("url"):
+        return "http"
+    return "ray" if any(values.get(f"{role}_gpus", 0) > 1 for role in Role) else "inprocess"
+
+
 class ArcticRLClientConfig(Settings):
     """What to train and where. `docs/configuration.md` describes each key."""
 
     model_name: PathText
     backend: str = "onprem"
-    comm_protocol: str = "inprocess"
     url: Address | None = None
     cortex: CortexConfig = CortexConfig()
     backend_options: dict[str, Any] = Field(default_factory=dict, repr=False)
@@ -187,7 +192,10 @@ class ArcticRLClientConfig(Settings):
     checkpoint_path: PathText | None = None
     keep_checkpoints: PositiveInt | None = None
 
-    startup_timeout_s: PositiveFloat = 1800.0
+    comm_protocol: str = Field(default_factory=_default_protocol)
+    startup_timeout_s: PositiveFloat = Field(
+        default_factory=lambda values: CORTEX_QUEUE_S if values.get("backend") == "cortex" else 1800.0
+    )
     request_timeout_s: PositiveFloat = 3600.0
 
     attach_to: ServerState | None = None
@@ -196,10 +204,6 @@ class ArcticRLClientConfig(Settings):
         if values.get("backend") == "local":
             warnings.warn('backend="local" is deprecated; use backend="onprem".', FutureWarning, stacklevel=2)
             values["backend"] = "onprem"
-        if any(str(values.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
-            values.setdefault("comm_protocol", "ray")
-        if values.get("backend") == "cortex":
-            values.setdefault("startup_timeout_s", CORTEX_QUEUE_S)
         super().__init__(**values)
 
     def replace(self, **changes: Any) -> Self:
@@ -220,7 +224,7 @@ class ArcticRLClientConfig(Settings):
     @model_validator(mode="after")
     def _url_goes_with_http(self) -> Self:
         if self.backend == "onprem" and (self.comm_protocol == "http") != (self.url is not None):
-            raise ValueError('comm_protocol="http" and url= go together. Set both or neither.')
+            raise ValueError('comm_protocol="http" and url= go together. Set url alone, or neither.')
         return self
 
     def check_max_seq_len(self, num_positions: int) -> None:

@@ -7,6 +7,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from arctic_core.errors import ArcticError, ConfigError, suggest
 
+# A default that depends on other keys cannot be worked out once one of those is refused.
+_FOLLOWS_FROM_OTHERS = "default_factory_not_called"
+
 
 class Settings(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, protected_namespaces=())
@@ -16,7 +19,11 @@ class Settings(BaseModel):
         try:
             super().__init__(**values)
         except ValidationError as error:
-            problems = " ".join(self._explain(problem) for problem in error.errors())
+            problems = " ".join(
+                self._explain(problem)
+                for problem in error.errors()
+                if problem["type"] != _FOLLOWS_FROM_OTHERS
+            )
             raise self.error_type(problems) from None
 
     @classmethod

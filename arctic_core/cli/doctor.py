@@ -96,8 +96,7 @@ def _client_config(words: list[str], live: bool) -> ArcticRLClientConfig:
         settings = read_overrides(words)
         if live and settings.get("backend") == "cortex" and "model_name" not in settings:
             raise ConfigError("Name a model that your account offers, as in model_name=Qwen/Qwen3-0.6B.")
-        protocol = {"comm_protocol": "http"} if settings.get("url") else {}
-        return ArcticRLClientConfig(**{"model_name": DEFAULT_MODEL} | protocol | settings)
+        return ArcticRLClientConfig(**{"model_name": DEFAULT_MODEL} | settings)
     recipe = load_recipe(words[0])
     if recipe.framework.client_config is None:
         raise ConfigError(f"The {recipe.framework.name} plugin cannot check a recipe. Give client settings.")

@@ -64,10 +64,10 @@ def smallest_job(config: ArcticRLClientConfig, training_gpus: int | None) -> Arc
     shared |= {"dtype": config.dtype, "training_gpus": 1 if training_gpus is None else training_gpus}
     if config.backend == "cortex":
         shared |= _smallest_on_cortex(config, training_gpus)
-    needs_ray = shared["training_gpus"] > 1 and config.comm_protocol == "inprocess"
+    if config.comm_protocol != "inprocess":  # otherwise the number of workers decides
+        shared["comm_protocol"] = config.comm_protocol
     return ArcticRLClientConfig(
         **shared,
-        comm_protocol="ray" if needs_ray else config.comm_protocol,
         max_seq_len=2 * (PROMPT_LENGTH + REPLY_LENGTH),
         optimizer={
             "betas": (MOMENTUM, 0.0),

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from arctic_core import ArcticRLClientConfig, ConfigError, Role
+from arctic_core import ArcticRLClientConfig, ConfigError
 from arctic_core.adapter_kit import existing_ray_address
 
 FRAMEWORKS_OWN = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
@@ -33,19 +33,17 @@ def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> Arcti
     for key in FRAMEWORKS_OWN:
         if key in chosen:
             raise ConfigError(f"remote_backend.{key} would contradict the framework's settings. Set those.")
-    config = ArcticRLClientConfig(**{"comm_protocol": _protocol(chosen), **derived, **chosen})
+    if not chosen.get("url") and _is_on_a_cluster():
+        chosen.setdefault("comm_protocol", "ray")
+    config = ArcticRLClientConfig(**{**derived, **chosen})
     if derived["log_prob_gpus"] and not config.log_prob_gpus:
         raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")
     return config
 
 
-def _protocol(block: Mapping[str, Any]) -> str:
-    if block.get("url"):
-        return "http"
-    if any(str(block.get(f"{role}_gpus", 0)) not in ("0", "1") for role in Role):
-        return "ray"
+def _is_on_a_cluster() -> bool:
     ray = sys.modules.get("ray")
     if ray and ray.is_initialized():
         # On one machine without GPUs, the framework's own process saves starting one per role.
-        return "ray" if len(ray.nodes()) > 1 or ray.cluster_resources().get("GPU") else "inprocess"
-    return "ray" if existing_ray_address() else "inprocess"
+        return len(ray.nodes()) > 1 or bool(ray.cluster_resources().get("GPU"))
+    return existing_ray_address() is not None

@@ -12,6 +12,5 @@ TINKER_ADAM = {"betas": (0.9, 0.95), "eps": 1e-12, "weight_decay": 0.0, "max_gra
 def client_config(model: str, given: Mapping[str, Any]) -> ArcticRLClientConfig:
     if taken := sorted({"model_name", "lora", "seed", "checkpoint_path", "keep_checkpoints"} & set(given)):
         raise ConfigError(f"{', '.join(taken)} cannot be set here: each Tinker client chooses its own.")
-    protocol = {"comm_protocol": "http"} if given.get("url") else {}
     optimizer = TINKER_ADAM | given.get("optimizer", {})
-    return ArcticRLClientConfig(**{**protocol, **given, "model_name": model, "optimizer": optimizer})
+    return ArcticRLClientConfig(**{**given, "model_name": model, "optimizer": optimizer})

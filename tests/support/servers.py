@@ -41,7 +41,7 @@ class Server:
         url = url or self.url
         if self.board.options.cortex_only:
             return {"backend": "cortex", "cortex": {"base_url": url}}
-        return {"comm_protocol": "http", "url": url}
+        return {"url": url}
 
 
 @contextmanager

@@ -65,7 +65,7 @@ def test_groups_stay_whole_and_workers_get_about_as_many_unique_tokens(count, sc
 def test_a_changed_config_gets_the_protocol_that_a_new_one_would():
     default = ArcticRLClientConfig(model_name="m").replace(seed=1)
     assert (default.comm_protocol, default.replace(training_gpus=2).comm_protocol) == ("inprocess", "ray")
-    served = default.replace(comm_protocol="http", url="http://127.0.0.1:8000")
+    served = default.replace(url="http://127.0.0.1:8000")
     assert served.replace(seed=2).replace(training_gpus=2).comm_protocol == "http"
 
 
