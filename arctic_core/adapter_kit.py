@@ -1,6 +1,7 @@
 """What the built-in adapters need of the core besides its top-level names. A user's program needs none."""
 
 from arctic_core.api.jobs import scoring_features
+from arctic_core.api.row_keys import row_key
 from arctic_core.errors import suggest
 from arctic_core.run_events import RUN_FOLDER_VARIABLE, RunSummary, StepReport, report_config, report_notice
 from arctic_core.transports.ray.cluster import existing_ray_address, usable_cores
@@ -12,6 +13,7 @@ __all__ = [
     "existing_ray_address",
     "report_config",
     "report_notice",
+    "row_key",
     "scoring_features",
     "suggest",
     "usable_cores",

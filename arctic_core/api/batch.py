@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Floats, Ints, Sample
 
 
@@ -29,21 +30,6 @@ def split_by_budget(
             start, total, largest = index, size, size
     if sizes:
         yield slice(start, len(sizes))
-
-
-def prefix_order(rows: Sequence[Ints]) -> list[int]:
-    """Row numbers in an order that puts rows with a common prefix side by side."""
-    return sorted(range(len(rows)), key=lambda index: rows[index].tobytes())
-
-
-def _shared_length(left: Ints, right: Ints) -> int:
-    length = min(len(left), len(right))
-    differs = left[:length] != right[:length]
-    return int(differs.argmax()) if differs.any() else length
-
-
-def shared_with_previous(rows: Sequence[Ints]) -> list[int]:
-    return [0, *(_shared_length(left, right) for left, right in pairwise(rows))]
 
 
 @dataclass(frozen=True)

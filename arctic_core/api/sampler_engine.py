@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from arctic_core.api.jobs import Capabilities
 from arctic_core.api.results import Generation
-from arctic_core.api.sampling_params import SequenceRequest, derive_seed, prompt_key
+from arctic_core.api.row_keys import row_digest
+from arctic_core.api.sampling_params import SequenceRequest, derive_seed
 from arctic_core.errors import BackendError, InputError
 
 if TYPE_CHECKING:
@@ -90,7 +91,7 @@ class SamplerEngine(ABC):
 
     def _next_seed(self, request: SequenceRequest) -> int:
         # Counting per prompt makes a run repeatable whatever the order in which prompts arrive.
-        key = prompt_key(request.prompt)
+        key = row_digest(request.prompt)
         self._times_asked[key] += 1
         return derive_seed(self._seed, self.weight_version, key, self._times_asked[key])
 

@@ -19,6 +19,7 @@ from pydantic import (
 )
 
 from arctic_core.api.jobs import Capabilities, Feature
+from arctic_core.api.row_keys import row_digest
 from arctic_core.api.samples import Ints, as_token_ids, check_tokens
 from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
@@ -87,10 +88,6 @@ class SequenceRequest:
     seed: int | None
 
 
-def prompt_key(prompt: Ints) -> str:
-    return hashlib.blake2b(prompt.tobytes(), digest_size=16).hexdigest()
-
-
 def derive_seed(*parts: int | str) -> int:
     digest = hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
@@ -116,7 +113,7 @@ def sequence_requests(
         prompt = as_token_ids(name, given)
         check_tokens(name, prompt, capabilities)
         max_tokens = _reply_limit(name, prompt, params, capabilities.max_seq_len)
-        key = prompt_key(prompt)
+        key = row_digest(prompt)
         for _ in range(params.n):
             # Copies of a prompt get different seeds; otherwise a seeded group would be one sample.
             seed = None if params.seed is None else derive_seed(params.seed, key, copies[key])

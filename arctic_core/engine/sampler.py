@@ -13,8 +13,9 @@ from torch import Tensor
 
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.results import Generation
+from arctic_core.api.row_keys import row_digest
 from arctic_core.api.sampler_engine import SamplerEngine, WeightPiece
-from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, prompt_key
+from arctic_core.api.sampling_params import SamplingParams, SequenceRequest
 from arctic_core.engine.decoding.decoders import (
     Continuation,
     Decoder,
@@ -102,7 +103,7 @@ class Sampler(Scorer, SamplerEngine):
     def start(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
         call = _Call(future, len(sequences), {})
         for index, request in enumerate(sequences):
-            key, params = prompt_key(request.prompt), request.params
+            key, params = row_digest(request.prompt), request.params
             sequence = _Sequence(
                 request.prompt,
                 key,

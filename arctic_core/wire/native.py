@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from arctic_core.api.batch import Batch, join, prefix_order, shared_with_previous
+from arctic_core.api.batch import Batch, join
 from arctic_core.api.config import OptimizerConfig
 from arctic_core.api.jobs import Capabilities
 from arctic_core.api.results import Generation, LossResult, StepResult, SyncResult, WeightNorms
+from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import (
     Ints,
     as_token_ids,

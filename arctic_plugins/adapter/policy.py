@@ -22,6 +22,7 @@ from arctic_core import (
     StepResult,
     folders,
 )
+from arctic_core.adapter_kit import row_key
 from arctic_plugins.adapter import exports
 
 
@@ -73,7 +74,7 @@ class Policy:
 
     @staticmethod
     def _key(sample: Sample, temperature: float) -> tuple[bytes, bytes, float]:
-        return sample.token_ids.tobytes(), sample.loss_mask.tobytes(), temperature
+        return row_key(sample.token_ids), sample.loss_mask.tobytes(), temperature
 
     def has_scored(self, samples: Sequence[Sample], temperature: float) -> bool:
         return all(self._key(sample, temperature) in self._scored for sample in samples)

@@ -4,6 +4,10 @@ import hashlib
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
+from arctic_core.adapter_kit import row_key
+
 
 class Seeds:
     def __init__(self, run_seed: int) -> None:
@@ -12,7 +16,7 @@ class Seeds:
 
     def draw(self, place: Hashable, prompt: Sequence[int], attempt: int = 0) -> int:
         """A prompt that is asked again from one place gets a new seed. Each attempt starts over."""
-        key = place, attempt, hash(tuple(prompt))
+        key = place, attempt, hash(row_key(np.asarray(prompt, np.int64)))
         self._times_asked[key] += 1
         text = repr((self._run_seed, place, self._times_asked[key]))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

@@ -7,12 +7,12 @@ import re
 import pytest
 
 import arctic_core
-from arctic_core import ArcticRLClient
+from arctic_core import ArcticRLClient, adapter_kit
 from tests.compat.upstream import PLUGINS
 
 # `_` is a positional argument.
 CALLS = {
-    "*.py": {
+    "adapter/*.py": {
         "delete_checkpoint(_)",
         "export_hf(_, adapter_only)",
         "fwd_bwd(_, _, _, entropy, scores)",
@@ -77,5 +77,6 @@ def test_the_adapters_import_only_public_names():
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.ImportFrom) and node.module.startswith("arctic_core")
     ]
-    assert {node.module for node in imports} == {"arctic_core"}
-    assert {each.name for node in imports for each in node.names} <= set(arctic_core.__all__)
+    public = {module.__name__: module.__all__ for module in (arctic_core, adapter_kit)}
+    used = {(node.module, each.name) for node in imports for each in node.names}
+    assert [(module, name) for module, name in used if name not in public.get(module, ())] == []

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from torch import Tensor
 
-from arctic_core.api.batch import shared_with_previous
+from arctic_core.api.row_keys import row_key, shared_length
 from arctic_core.api.samples import Ints
 
 # Until a prompt has continued a reply, a run is taken to be single-turn, and gets this share of the room.
@@ -29,7 +29,7 @@ class CachedSegment:
 
     @cached_property
     def key(self) -> bytes:
-        return self.token_ids.tobytes()
+        return row_key(self.token_ids)
 
     def lineage(self) -> Iterator["CachedSegment"]:
         segment: CachedSegment | None = self
@@ -60,9 +60,9 @@ class PrefixCache:
         self._num_tokens = 0
 
     def longest_prefix(self, token_ids: Ints) -> tuple[CachedSegment | None, int]:
-        at = bisect_left(self._by_key, token_ids.tobytes(), key=lambda segment: segment.key)
+        at = bisect_left(self._by_key, row_key(token_ids), key=lambda segment: segment.key)
         found = [
-            (segment, shared_with_previous([segment.token_ids, token_ids])[1])
+            (segment, shared_length(segment.token_ids, token_ids))
             for segment in self._by_key[max(0, at - 1) : at + 1]
         ]
         segment, length = max(found, key=lambda pair: pair[1], default=(None, 0))
@@ -74,7 +74,7 @@ class PrefixCache:
         return segment, length
 
     def whole_prompt(self, token_ids: Ints) -> CachedSegment | None:
-        key = token_ids.tobytes()
+        key = row_key(token_ids)
         at = bisect_left(self._by_key, key, key=lambda segment: segment.key)
         found = next((segment for segment in self._by_key[at : at + 1] if segment.key == key), None)
         if found is None or found.next_logits is None:

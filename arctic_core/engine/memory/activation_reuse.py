@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
+from arctic_core.api.row_keys import row_key
 from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import working_memory
 from arctic_core.engine.memory.activation_checkpointing import activation_bytes_per_token
@@ -34,7 +35,7 @@ class ActivationCache:
 
     @staticmethod
     def _key(rows: Sequence[Ints]) -> tuple[bytes, ...]:
-        return tuple(row.tobytes() for row in rows)
+        return tuple(map(row_key, rows))
 
     def should_keep(self, rows: Sequence[Ints]) -> bool:
         self._scored.add(hash(self._key(rows)))

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from arctic_core.api.batch import prefix_order, shared_with_previous
+from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Ints
 
 # A micro-batch may end early only where that repeats at most this share of its tokens in the next.

@@ -10,8 +10,9 @@ import numpy as np
 
 from arctic_core.api.jobs import Role
 from arctic_core.api.results import Generation, combine_losses
+from arctic_core.api.row_keys import row_digest
 from arctic_core.api.sampler_engine import Fingerprint
-from arctic_core.api.sampling_params import SequenceRequest, prompt_key
+from arctic_core.api.sampling_params import SequenceRequest
 from arctic_core.errors import ArcticError, OtherWorkerError, WorkerDiedError
 
 Arguments = dict[str, Any]
@@ -141,7 +142,7 @@ class ReplicaGroup(Group):
     async def _generate(self, sequences: list[SequenceRequest]) -> list[Generation]:
         groups: dict[str, list[int]] = {}
         for index, row in enumerate(sequences):
-            groups.setdefault(prompt_key(row.prompt), []).append(index)
+            groups.setdefault(row_digest(row.prompt), []).append(index)
         costs = {key: sum(sequences[index].max_tokens for index in group) for key, group in groups.items()}
         shares: dict[int, list[int]] = {}
         async with self._lock:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from arctic_core import ArcticRLClientConfig, Batch, ConfigError, Role, Sample
-from arctic_core.api.batch import prefix_order
+from arctic_core.api.row_keys import prefix_order
 from arctic_core.engine.model.packing import num_unique_tokens
 from arctic_core.transports.ray.cluster import usable_cores
 from arctic_core.transports.ray.placement import place
