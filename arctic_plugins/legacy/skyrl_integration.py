@@ -17,7 +17,7 @@ from typing import Any
 from arctic_core import ArcticRLClient, ArcticRLClientConfig, ConfigError, LossError
 from arctic_plugins.adapter import remote_backend, vllm_settings
 from arctic_plugins.legacy.config import LegacyConfig
-from arctic_plugins.skyrl.upstream import require_skyrl
+from arctic_plugins.skyrl.version import require_skyrl
 
 WAY_OUT = "trainer.override_entrypoint=arctic_plugins.skyrl honours it"
 TRAINER = "ArcticPPOTrainer"

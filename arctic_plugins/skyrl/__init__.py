@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from arctic_core import ConfigError, UnsupportedError
-from arctic_plugins.skyrl.upstream import require_skyrl
+from arctic_plugins.skyrl.version import require_skyrl
 
 
 def main(experiment: Any = None, config: Any = None) -> None:

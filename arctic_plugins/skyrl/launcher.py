@@ -11,9 +11,7 @@ from typing import Any
 
 from arctic_core import ArcticRLClientConfig, Framework, hookimpl
 from arctic_plugins.adapter.dotted_keys import check_task_is_used, recipe_values, with_task_text
-from arctic_plugins.skyrl.upstream import require_skyrl
-
-ENTRY_POINT_KEY = "trainer.override_entrypoint"
+from arctic_plugins.skyrl.version import ENTRY_POINT_KEY, require_skyrl
 
 
 @hookimpl

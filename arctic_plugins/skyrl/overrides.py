@@ -13,7 +13,7 @@ from skyrl.train.config import SkyRLTrainConfig
 
 from arctic_core import ConfigError
 from arctic_core.adapter_kit import suggest
-from arctic_plugins.skyrl.launcher import ENTRY_POINT_KEY
+from arctic_plugins.skyrl.version import ENTRY_POINT_KEY
 
 # Each of SkyRL's eight loader processes would import torch to hand over a few prompts.
 DEFAULTS = ["data.dataloader.num_workers=0"]

@@ -5,7 +5,7 @@ import importlib.util
 from pathlib import Path
 
 from arctic_core import Command, ConfigError, hookimpl
-from arctic_plugins.skyrl.upstream import require_skyrl
+from arctic_plugins.skyrl.version import require_skyrl
 
 
 @hookimpl

@@ -8,8 +8,8 @@ from typing import Any, Self
 from omegaconf import DictConfig
 
 from arctic_core import ArcticRLClient, create_arctic_rl_client
-from arctic_plugins.verl.register import has_remote_backend
 from arctic_plugins.verl.settings import client_config
+from arctic_plugins.verl.upstream import has_remote_backend
 
 _Contract: Any = pkgutil.resolve_name("verl.remote_backend:RemoteBackend") if has_remote_backend() else object
 

@@ -13,9 +13,9 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 from arctic_core import ConfigError
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
-from arctic_plugins.verl.register import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
 from arctic_plugins.verl.replica import ArcticReplica
 from arctic_plugins.verl.settings import NAME, PLACEMENT
+from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
 from arctic_plugins.verl.worker import ArcticWorker
 
 logger = logging.getLogger(__name__)

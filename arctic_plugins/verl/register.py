@@ -4,22 +4,15 @@ verl loads this in every process and hides its errors, so it only makes our conf
 work is imported by the resolvers, when a run selects us, and where errors do reach the user.
 """
 
-import importlib.util
 import os
 import sys
 from pathlib import Path
 from typing import Any
 
-# TransferQueue's controller, the forwarder, and room for the actors that need a CPU only to start.
-RAY_CPUS_BESIDE_STORAGE = 3
+from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
+
 CORES_PER_HELPER, MAX_HELPERS = 4, 8
 FOLDER = Path(__file__).parent
-
-
-def has_remote_backend() -> bool:
-    """Whether this verl has a trainer of its own for remote backends."""
-    verl = importlib.util.find_spec("verl")
-    return bool(verl and verl.origin and Path(verl.origin).with_name("remote_backend").is_dir())
 
 
 def add_configs(*, for_old_command: bool = False) -> None:

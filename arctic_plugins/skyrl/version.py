@@ -1,10 +1,11 @@
-"""The adapter overrides private methods of SkyRL's trainer, which change between releases."""
+"""Which SkyRL the adapter fits, and the key that selects it. Nothing here imports SkyRL."""
 
 from importlib import metadata
 
 from arctic_core import ConfigError
 
 SUPPORTED_SERIES = "0.5."
+ENTRY_POINT_KEY = "trainer.override_entrypoint"
 
 
 def require_skyrl(extra: str = "skyrl") -> None:
