@@ -1,4 +1,4 @@
-"""Decoders hold the running sequences' model state and give the logits of each one's next token."""
+"""Decoders hold the running sequences' KV cache and give the logits of each one's next token."""
 
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
@@ -23,7 +23,7 @@ from arctic_core.engine.decoding.prefix_cache import CachedSegment, PrefixCache
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.packing import PrefixTree
 
-# Prompts up to this long share one bank; past it, a bank holds prompts of about one length.
+# Prompts up to this long share one KV buffer; past it, a buffer holds prompts of about one length.
 MIN_PROMPT_CAPACITY = 32
 
 
@@ -91,18 +91,18 @@ class SharedDecoder(Decoder[Row]):
 
     @property
     def storage(self) -> list[Tensor]:
-        banks: list[KVSlots[Any]] = [self._replies, *self._prompt_kv.values()]
-        return [storage for bank in banks for layer in bank.layers for storage in layer]
+        buffers: list[KVSlots[Any]] = [self._replies, *self._prompt_kv.values()]
+        return [storage for buffer in buffers for layer in buffer.layers for storage in layer]
 
     @property
     def num_reserved_tokens(self) -> int:
         for_replies = self._replies.num_slots * capacity(
             max((row.max_tokens for row in self.running), default=0)
         )
-        return for_replies + sum(bank.num_slots * bank.length for bank in self._prompt_kv.values())
+        return for_replies + sum(buffer.num_slots * buffer.length for buffer in self._prompt_kv.values())
 
     def num_that_fit(self, waiting: Iterable[Row], max_cache_tokens: int) -> int:
-        slots = Counter({length: len(bank.owners) for length, bank in self._prompt_kv.items()})
+        slots = Counter({length: len(buffer.owners) for length, buffer in self._prompt_kv.items()})
         known = set(self._prompts)
         longest_reply = max((row.max_tokens for row in self.running), default=0)
         count = 0
@@ -129,21 +129,21 @@ class SharedDecoder(Decoder[Row]):
                     prompt.segment = self._cache.whole_prompt(row.prompt)
                     # Otherwise the last token is run in any case, for its logits.
                     prompt.source, prompt.num_known = self._cache.longest_prefix(row.prompt[:-1])
-                bank = self._prompt_kv[_prompt_capacity(row.prompt)]
-                places[prompt] = bank, len(bank.owners)
-                bank.owners.append(prompt)
+                buffer = self._prompt_kv[_prompt_capacity(row.prompt)]
+                places[prompt] = buffer, len(buffer.owners)
+                buffer.owners.append(prompt)
         self.running.extend(joining)
         self._replies.resize(capacity(len(self.running)), self._reply_capacity())
-        for length, bank in self._prompt_kv.items():
-            bank.resize(capacity(len(bank.owners)), length)
+        for length, buffer in self._prompt_kv.items():
+            buffer.resize(capacity(len(buffer.owners)), length)
         self._prefill(places)
         logits = [self._prompts[row.prompt_key].next_logits for row in joining]
         return torch.stack([row for row in logits if row is not None])
 
     def _prefill(self, places: dict[CachedPrompt, tuple[KVSlots[CachedPrompt], int]]) -> None:
-        for prompt, (bank, slot) in places.items():
+        for prompt, (buffer, slot) in places.items():
             if prompt.segment is not None:
-                bank.fill(slot, prompt.segment)
+                buffer.fill(slot, prompt.segment)
                 prompt.next_logits = prompt.segment.next_logits
         prompts = [prompt for prompt in places if prompt.segment is None]
         rows = [prompt.token_ids for prompt in prompts]
@@ -182,8 +182,8 @@ class SharedDecoder(Decoder[Row]):
     def _remember(self, cache: PrefixCache, slot: int, row: Row) -> None:
         prompt, length = self._prompts[row.prompt_key], len(row.prompt)
         if prompt.segment is None:
-            bank = self._prompt_kv[_prompt_capacity(row.prompt)]
-            layers = bank.copy_of(bank.owners.index(prompt), prompt.num_known, length)
+            buffer = self._prompt_kv[_prompt_capacity(row.prompt)]
+            layers = buffer.copy_of(buffer.owners.index(prompt), prompt.num_known, length)
             prompt.segment = CachedSegment(
                 row.prompt, prompt.num_known, layers, prompt.source, False, prompt.next_logits
             )
@@ -200,14 +200,14 @@ class SharedDecoder(Decoder[Row]):
         self._replies.keep([not row.finished for row in self.running])
         needed = {next_prompt_key, *(row.prompt_key for row in self.running)}
         self._prompts = {key: prompt for key, prompt in self._prompts.items() if key in needed}
-        for length, bank in list(self._prompt_kv.items()):
-            bank.keep([prompt.key in needed for prompt in bank.owners])
-            if not bank.owners:
+        for length, buffer in list(self._prompt_kv.items()):
+            buffer.keep([prompt.key in needed for prompt in buffer.owners])
+            if not buffer.owners:
                 del self._prompt_kv[length]
 
 
 @dataclass
-class _Cohort(Generic[Row]):
+class _Batch(Generic[Row]):
     """Sequences with the same prompt that started together, so that they never need padding."""
 
     rows: list[Row]
@@ -219,11 +219,11 @@ class PlainDecoder(Decoder[Row]):
 
     def __init__(self, model: CausalLM) -> None:
         super().__init__(model)
-        self._cohorts: list[_Cohort[Row]] = []
+        self._batches: list[_Batch[Row]] = []
 
     @property
     def running(self) -> list[Row]:
-        return [row for cohort in self._cohorts for row in cohort.rows]
+        return [row for batch in self._batches for row in batch.rows]
 
     def num_that_fit(self, waiting: Iterable[Row], max_cache_tokens: int) -> int:
         running = self.running
@@ -233,45 +233,45 @@ class PlainDecoder(Decoder[Row]):
     def start(self, joining: list[Row]) -> Tensor:
         logits = []
         for _, rows in groupby(joining, key=lambda row: row.prompt_key):
-            cohort = _Cohort(list(rows))
-            self._cohorts.append(cohort)
-            logits.append(self._feed(cohort, cohort.rows[0].prompt[None]).expand(len(cohort.rows), -1))
-            self._select(cohort, [0] * len(cohort.rows))
+            batch = _Batch(list(rows))
+            self._batches.append(batch)
+            logits.append(self._feed(batch, batch.rows[0].prompt[None]).expand(len(batch.rows), -1))
+            self._select(batch, [0] * len(batch.rows))
         return torch.cat(logits)
 
     def advance(self) -> Tensor:
         logits = []
-        for cohort in self._cohorts:
-            length = len(cohort.rows[0].prompt) + len(cohort.rows[0].token_ids)
+        for batch in self._batches:
+            length = len(batch.rows[0].prompt) + len(batch.rows[0].token_ids)
             if length - 1 == self.model.rope_switch:
-                cohort.cache = None
-            if cohort.cache is None:
-                token_ids = np.array([[*row.prompt, *row.token_ids] for row in cohort.rows])
+                batch.cache = None
+            if batch.cache is None:
+                token_ids = np.array([[*row.prompt, *row.token_ids] for row in batch.rows])
             else:
-                token_ids = np.array([row.token_ids[-1:] for row in cohort.rows])
-            logits.append(self._feed(cohort, token_ids))
+                token_ids = np.array([row.token_ids[-1:] for row in batch.rows])
+            logits.append(self._feed(batch, token_ids))
         return torch.cat(logits)
 
-    def _feed(self, cohort: _Cohort[Row], token_ids: Ints) -> Tensor:
+    def _feed(self, batch: _Batch[Row], token_ids: Ints) -> Tensor:
         argument = self.model.cache_argument
-        caching = {"use_cache": True, argument: cohort.cache} if argument else {}
+        caching = {"use_cache": True, argument: batch.cache} if argument else {}
         inputs = {"input_ids": self.model.on_device(token_ids)}
-        if cohort.cache is None:  # without a mask, a few architectures build no causal one
+        if batch.cache is None:  # without a mask, a few architectures build no causal one
             inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
         with self.model.head_input(lambda hidden: hidden[:, -1:]):
             output = self.model.run(**inputs, **caching)
-        cohort.cache = output[argument] if argument else None
+        batch.cache = output[argument] if argument else None
         logits: Tensor = output.logits[:, -1]
         return logits.float()
 
-    def _select(self, cohort: _Cohort[Row], indices: list[int]) -> None:
-        if cohort.cache is not None:
-            cohort.cache.reorder_cache(self.model.on_device(indices))
+    def _select(self, batch: _Batch[Row], indices: list[int]) -> None:
+        if batch.cache is not None:
+            batch.cache.reorder_cache(self.model.on_device(indices))
 
     def drop_finished(self, next_prompt_key: str | None) -> None:
-        for cohort in self._cohorts:
-            kept = [index for index, row in enumerate(cohort.rows) if not row.finished]
-            if 0 < len(kept) < len(cohort.rows):
-                self._select(cohort, kept)
-            cohort.rows = [cohort.rows[index] for index in kept]
-        self._cohorts = [cohort for cohort in self._cohorts if cohort.rows]
+        for batch in self._batches:
+            kept = [index for index, row in enumerate(batch.rows) if not row.finished]
+            if 0 < len(kept) < len(batch.rows):
+                self._select(batch, kept)
+            batch.rows = [batch.rows[index] for index in kept]
+        self._batches = [batch for batch in self._batches if batch.rows]

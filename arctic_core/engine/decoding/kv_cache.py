@@ -1,6 +1,6 @@
-"""The sampler's keys and values, and the attention plans that fill and read them.
+"""The sampler's KV cache, and the attention plans that fill and read it.
 
-A prompt is stored once however many sequences continue it, and one product serves all their queries.
+A prompt is stored once however many sequences continue it, and one matmul serves all their queries.
 Each sequence's own tokens are stored apart, and the two partial softmaxes are then joined.
 """
 
@@ -65,9 +65,9 @@ class KVSlots(Generic[Owner]):
     def fill(self, slot: int, segment: CachedSegment) -> None:
         length = len(segment.token_ids)
         for index in range(len(segment.layers)):
-            whole = [torch.cat(segment.states(index, which, 0, length), dim=1)[None] for which in (0, 1)]
-            for storage, states in zip(self.layer(index, *whole), whole, strict=True):
-                storage[slot, :, :length] = states[0]
+            whole = [torch.cat(segment.kv(index, which, 0, length), dim=1)[None] for which in (0, 1)]
+            for storage, kv in zip(self.layer(index, *whole), whole, strict=True):
+                storage[slot, :, :length] = kv[0]
 
     def _blank(self, like: Tensor) -> Tensor:
         return like.new_zeros(self.num_slots, like.shape[1], self.length, like.shape[3])
@@ -92,22 +92,22 @@ class CachedPrompt:
     token_ids: Ints
     next_logits: Tensor | None = None
     source: CachedSegment | None = None
-    """Where the states of its first `num_known` tokens come from."""
+    """Where the keys and values of its first `num_known` tokens come from."""
     num_known: int = 0
     segment: CachedSegment | None = None
     """Its own entry in the prefix cache."""
 
 
 class PrefillAttention(TreeAttention):
-    """Computes new prompts and stores each row's keys and values in its `(bank, slot)`."""
+    """Prefills new prompts and stores each row's keys and values in its `(buffer, slot)`."""
 
     def __init__(
         self, tree: PrefixTree, places: Sequence[tuple[KVSlots[CachedPrompt], int]], device: torch.device
     ) -> None:
         # For each row: its source, the range of its own tokens that are there, and how many follow them.
         self._segments = []
-        for (bank, slot), (start, end) in zip(places, pairwise(tree.bounds), strict=True):
-            prompt = bank.owners[slot]
+        for (buffer, slot), (start, end) in zip(places, pairwise(tree.bounds), strict=True):
+            prompt = buffer.owners[slot]
             first = len(prompt.token_ids) - (end - start)
             last = max(first, prompt.num_known)
             self._segments.append((prompt.source, first, last, len(prompt.token_ids) - last))
@@ -119,37 +119,39 @@ class PrefillAttention(TreeAttention):
         super().__init__(tree, device, starts)
         self._layer = 0
         self._writes = []
-        for bank in dict.fromkeys(bank for bank, _ in places):
-            rows = [(slot, path) for (own, slot), path in zip(places, tree.paths, strict=True) if own is bank]
+        for buffer in dict.fromkeys(buffer for buffer, _ in places):
+            rows = [
+                (slot, path) for (own, slot), path in zip(places, tree.paths, strict=True) if own is buffer
+            ]
             indices = np.hstack(
                 [[np.full_like(path, slot), tree.positions[path], path] for slot, path in rows]
             )
-            self._writes.append((bank, to_device(indices, device)))
+            self._writes.append((buffer, to_device(indices, device)))
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
     ) -> Tensor:
         if not self._all_are_new:
             key, value = self._with_known(key, 0), self._with_known(value, 1)
-        for bank, (slots, positions, tokens) in self._writes:
-            for storage, states in zip(bank.layer(self._layer, key, value), (key, value), strict=True):
-                storage[slots, :, positions] = states[0].transpose(0, 1).index_select(0, tokens)
+        for buffer, (slots, positions, tokens) in self._writes:
+            for storage, kv in zip(buffer.layer(self._layer, key, value), (key, value), strict=True):
+                storage[slots, :, positions] = kv[0].transpose(0, 1).index_select(0, tokens)
         self._layer += 1
         return super().attend(query, key, value, rule, params)
 
-    def _with_known(self, states: Tensor, which: int) -> Tensor:
+    def _with_known(self, kv: Tensor, which: int) -> Tensor:
         parts = []
-        new_states = states[0].split([count for *_, count in self._segments], dim=1)
-        for (source, first, last, _), new in zip(self._segments, new_states, strict=True):
-            parts += [*(source.states(self._layer, which, first, last) if source else ()), new]
+        new_kv = kv[0].split([count for *_, count in self._segments], dim=1)
+        for (source, first, last, _), new in zip(self._segments, new_kv, strict=True):
+            parts += [*(source.kv(self._layer, which, first, last) if source else ()), new]
         return torch.cat(parts, dim=1)[None]
 
 
 @dataclass(frozen=True)
 class _PromptRead:
-    """One product: some slots of a bank against the queries of their sequences."""
+    """One matmul: some slots of a KV buffer against the queries of their sequences."""
 
-    bank: KVSlots[CachedPrompt]
+    buffer: KVSlots[CachedPrompt]
     slots: slice
     length: int
     lengths: Tensor
@@ -185,19 +187,19 @@ class DecodeAttention(AttentionPlan):
         self._reads: list[_PromptRead] = []
         self._num_outputs = 0
         self._output_of = np.empty(len(prompts), np.int64)
-        for bank in prompt_kv:
-            self._plan_reads(bank, [readers.get(prompt, []) for prompt in bank.owners])
+        for buffer in prompt_kv:
+            self._plan_reads(buffer, [readers.get(prompt, []) for prompt in buffer.owners])
         self._output_order = to_device(self._output_of, device)
 
-    def _plan_reads(self, bank: KVSlots[CachedPrompt], readers: list[list[int]]) -> None:
+    def _plan_reads(self, buffer: KVSlots[CachedPrompt], readers: list[list[int]]) -> None:
         # Every slot is padded to the most readers, so a prompt with far more than the rest is read alone.
         crowded = max(8, 4 * sum(map(len, readers)) // max(1, len(readers)))
-        self._add_read(bank, 0, [group if len(group) <= crowded else [] for group in readers])
+        self._add_read(buffer, 0, [group if len(group) <= crowded else [] for group in readers])
         for slot, group in enumerate(readers):
             if len(group) > crowded:
-                self._add_read(bank, slot, [group])
+                self._add_read(buffer, slot, [group])
 
-    def _add_read(self, bank: KVSlots[CachedPrompt], first_slot: int, readers: list[list[int]]) -> None:
+    def _add_read(self, buffer: KVSlots[CachedPrompt], first_slot: int, readers: list[list[int]]) -> None:
         width = max(map(len, readers), default=0)
         if not width:
             return
@@ -207,9 +209,9 @@ class DecodeAttention(AttentionPlan):
             self._output_of[group] = self._num_outputs + slot * width + np.arange(len(group))
         self._num_outputs += table.size
         slots = slice(first_slot, first_slot + len(readers))
-        lengths = [len(prompt.token_ids) for prompt in bank.owners[slots]]
+        lengths = [len(prompt.token_ids) for prompt in buffer.owners[slots]]
         on_device = [to_device(values, self._device) for values in (lengths, table)]
-        self._reads.append(_PromptRead(bank, slots, max(lengths), *on_device))
+        self._reads.append(_PromptRead(buffer, slots, max(lengths), *on_device))
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
@@ -220,8 +222,8 @@ class DecodeAttention(AttentionPlan):
         reply_mask, *prompt_masks = self._layer_masks(rule, queries.shape[2])
 
         stored = self._replies.layer(self._layer, key, value)
-        for storage, states in zip(stored, (key, value), strict=True):
-            storage[self._slots, :, self._num_stored] = states[0].transpose(0, 1)
+        for storage, kv in zip(stored, (key, value), strict=True):
+            storage[self._slots, :, self._num_stored] = kv[0].transpose(0, 1)
         keys, values = (storage[:count, :, : self._reply_length] for storage in stored)
         from_reply, reply_total = attend_partially(queries, keys, values, reply_mask, params)
 
@@ -238,7 +240,7 @@ class DecodeAttention(AttentionPlan):
     def _read(
         self, read: _PromptRead, mask: Tensor, queries: Tensor, params: AttentionScoreParams
     ) -> list[Tensor]:
-        keys, values = (storage[read.slots, :, : read.length] for storage in read.bank.layers[self._layer])
+        keys, values = (storage[read.slots, :, : read.length] for storage in read.buffer.layers[self._layer])
         # [slots, key heads, width x group, dim]
         grouped = queries[read.readers].transpose(1, 2).flatten(2, 3)
         return [

@@ -16,7 +16,7 @@ SINGLE_TURN_SHARE = 1 / 16
 
 @dataclass(eq=False)
 class CachedSegment:
-    """The states of `token_ids[start:]`. Those before them are in `parent`."""
+    """The keys and values of `token_ids[start:]`. Those before them are in `parent`."""
 
     token_ids: Ints
     start: int
@@ -25,7 +25,7 @@ class CachedSegment:
     parent: "CachedSegment | None"
     is_reply: bool
     next_logits: Tensor | None = None
-    """Of a prompt, so that the same prompt again needs no pass and gets the same bits."""
+    """Of a prompt, so that the same prompt again needs no prefill and gets the same bits."""
 
     @cached_property
     def key(self) -> bytes:
@@ -37,7 +37,7 @@ class CachedSegment:
             yield segment
             segment = segment.parent
 
-    def states(self, layer: int, which: int, start: int, end: int) -> list[Tensor]:
+    def kv(self, layer: int, which: int, start: int, end: int) -> list[Tensor]:
         """The keys (0) or values (1) of tokens `start` to `end - 1`, in order."""
         parts = []
         for segment in self.lineage():
@@ -105,5 +105,5 @@ class PrefixCache:
         num_tokens = len(segment.token_ids) - segment.start
         if segment.next_logits is None:
             return num_tokens
-        per_token = sum(states[:, :1].nbytes for layer in segment.layers for states in layer)
+        per_token = sum(kv[:, :1].nbytes for layer in segment.layers for kv in layer)
         return num_tokens + segment.next_logits.nbytes // per_token

@@ -26,7 +26,7 @@ class UnsupportedAttentionError(Exception):
 
 @dataclass(frozen=True)
 class AttentionScoreParams:
-    """How a layer turns query-key products into attention weights."""
+    """How a layer turns query-key dot products into attention weights."""
 
     scale: float
     softcap: float | None
