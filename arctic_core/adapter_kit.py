@@ -5,8 +5,10 @@ from arctic_core.api.row_keys import row_key
 from arctic_core.errors import suggest
 from arctic_core.run_events import RUN_FOLDER_VARIABLE, RunSummary, StepReport, report_config, report_notice
 from arctic_core.transports.ray.cluster import existing_ray_address, usable_cores
+from arctic_core.wire.cortex import KL_ESTIMATORS
 
 __all__ = [
+    "KL_ESTIMATORS",
     "RUN_FOLDER_VARIABLE",
     "RunSummary",
     "StepReport",

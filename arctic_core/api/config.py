@@ -25,6 +25,8 @@ from arctic_core.errors import ConfigError
 
 # How long Cortex itself lets a job wait for GPUs.
 CORTEX_QUEUE_S = 86400
+CORTEX_TIMEOUT_RANGE_S = (300, 604800)
+CortexTimeout = Annotated[int, Field(ge=CORTEX_TIMEOUT_RANGE_S[0], le=CORTEX_TIMEOUT_RANGE_S[1])]
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 PathText = Annotated[
@@ -132,7 +134,7 @@ with warnings.catch_warnings():
         hardware: (
             Annotated[Literal["H200", "B200", "B300"], BeforeValidator(lambda name: str(name).upper())] | None
         ) = None
-        idle_timeout_s: Annotated[int, Field(ge=300, le=604800)] = 1800
+        idle_timeout_s: CortexTimeout = 1800
         experiment_name: str | None = None
         source_checkpoint_info: SourceCheckpoint = SourceCheckpoint()
         training_config: dict[str, JsonValue] = Field(default_factory=dict)

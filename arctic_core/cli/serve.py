@@ -7,7 +7,7 @@ from pathlib import Path
 
 from arctic_core.errors import ConfigError
 from arctic_core.server.serving import MIN_TOKEN_LENGTH, run_server
-from arctic_core.transports.http.connection.endpoint import SERVER_TOKEN_VARIABLE, is_loopback
+from arctic_core.wire.cortex import SERVER_TOKEN_VARIABLE, is_loopback
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -20,10 +20,11 @@ from arctic_core.server import operations
 from arctic_core.server.guard import SIGNED_PREFIX, Guard
 from arctic_core.server.incoming import Handler, answering, parsing, query_number, read_body, read_json
 from arctic_core.server.job_registry import Job, JobRegistry
-from arctic_core.server.options import MAX_CORTEX_RESULT_BYTES, MAX_POST_BYTES, HttpError, ServerOptions
+from arctic_core.server.options import MAX_CORTEX_RESULT_BYTES, HttpError, ServerOptions
 from arctic_core.server.request_table import DEFAULT_EVENTS, Work
 from arctic_core.server.storage import LINK_LIFETIME_S, timestamp
 from arctic_core.wire import chunks, frames
+from arctic_core.wire.cortex import MAX_POST_BYTES
 from arctic_core.wire.native import EXTENSIONS
 
 PREFIX = "/api/v2/databases/{database}/schemas/{schema}/cortex-training"

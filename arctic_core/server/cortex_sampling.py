@@ -14,7 +14,7 @@ from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, seq
 from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
 from arctic_core.server.job_registry import RunningSubJob
-from arctic_core.transports.http.cortex.payloads import VLLM_KEYS
+from arctic_core.wire.cortex import VLLM_KEYS
 from arctic_core.wire.frames import Lazy
 from arctic_core.wire.native import MAX_REQUEST_ROWS
 

@@ -14,13 +14,12 @@ from arctic_core.api.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.api.samples import Floats, Sample, checked_samples, checked_temperature
 from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
-from arctic_core.transports.http.cortex.payloads import IGNORED_LABEL
+from arctic_core.wire.cortex import IGNORED_LABEL, KL_ESTIMATORS
 from arctic_core.wire.frames import BFloat16
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-KL_ESTIMATORS: dict[str, Any] = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 GRPO_COLUMNS = {
     "advantages": "advantages",
     "old_log_probs_shifted": "old_logprobs",
@@ -220,7 +219,7 @@ def _grpo_batch(
         clip_high=config.eps_clip if config.eps_clip_higher is None else config.eps_clip_higher,
         dual_clip=config.c_clip,
         kl_coef=config.kl_loss_coef if config.use_kl_loss else 0,
-        kl_estimator=KL_ESTIMATORS.get(config.kl_loss_type, config.kl_loss_type),
+        kl_estimator=KL_ESTIMATORS[config.kl_loss_type],
         on_policy="old_logprobs" not in columns,
     )
     batch = loss.batch(rows.samples(mask != 0, columns))

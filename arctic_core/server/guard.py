@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from arctic_core.server.socket_owner import OwnerCheck
-from arctic_core.transports.http.connection.endpoint import SERVER_TOKEN_VARIABLE, is_loopback
+from arctic_core.wire.cortex import SERVER_TOKEN_VARIABLE, is_loopback
 
 SIGNED_PREFIX = "/files/"
 
@@ -62,8 +62,8 @@ class Guard:
         # A proxy speaks for someone else, and uvicorn replaces the client's address with the header's.
         if "x-forwarded-for" in headers or not await self._is_owner(scope.get("client"), scope.get("server")):
             return 403, (
-                "Only the user who started this server may use it. "
-                f"Others need the secret that it was started with, in {self._variable}."
+                "Only the user who started this server may use it. Others need the secret that it was "
+                f"started with, in {self._variable}."
             )
         return None
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
-from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.config import CORTEX_QUEUE_S, ArcticRLClientConfig, CortexTimeout
 from arctic_core.api.jobs import Role
 from arctic_core.api.validated import Settings
 from arctic_core.errors import ConfigError
@@ -13,7 +13,6 @@ from arctic_core.server.options import MAX_SUB_JOBS, ServerOptions
 from arctic_core.wire.native import ENGINE_KEYS
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]{0,63}$")]
-Timeout = Annotated[int, Field(ge=300, le=604800)]
 MAX_LORA_RANK = 1024
 ROLES = {"training": Role.TRAINING, "sampling": Role.SAMPLING, "log_probability": Role.LOG_PROB}
 # The service's blocks tolerate unknown keys. These would change the result, and our engine lacks them.
@@ -115,8 +114,8 @@ class JobSpec(Settings):
     comment: Annotated[str, Field(max_length=1024)] | None = None
     experiment_name: Annotated[str, Field(max_length=256)] | None = None
     hardware: Literal["H200", "B200", "B300"] = "H200"
-    idle_timeout_seconds: Timeout | Literal[0] = 1800
-    pending_timeout_seconds: Timeout = 86400
+    idle_timeout_seconds: CortexTimeout | Literal[0] = 1800
+    pending_timeout_seconds: CortexTimeout = CORTEX_QUEUE_S
     arctic_config: dict[str, Any] | None = None
 
 

@@ -13,12 +13,13 @@ from arctic_core.api.transport import Op, Request
 from arctic_core.errors import CheckpointError
 from arctic_core.folders import ADAPTER_CONFIG
 from arctic_core.server.job_config import ROLES, EnginePlan, JobSpec, SubJob, TrainingBlock, plan_engines
-from arctic_core.server.options import NO_SUCH_JOB, HttpError, ServerOptions
+from arctic_core.server.options import HttpError, ServerOptions
 from arctic_core.server.request_table import RequestTable, error_fields
 from arctic_core.server.storage import Storage, timestamp
 from arctic_core.transports.inprocess.transport import InProcessTransport
 from arctic_core.transports.onprem import OnPremTransport
 from arctic_core.transports.ray.transport import RayTransport
+from arctic_core.wire.cortex import NO_SUCH_JOB
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from arctic_core.errors import ArcticError
+from arctic_core.wire.cortex import INVALID_REQUEST
 
-MAX_POST_BYTES = 60 << 20
 MAX_JSON_BYTES = 16 << 20
 MAX_CORTEX_RESULT_BYTES = 128 << 20
 MAX_OPEN_UPLOADS = 8
@@ -16,7 +16,6 @@ STALLED_BODY_S, UPLOAD_TIMEOUT_S = 60, 600
 MAX_PENDING_REQUESTS, RESERVED_REQUESTS = 32768, 1024
 MAX_SUB_JOBS = 4
 
-NO_SUCH_JOB, INVALID_REQUEST = "517601", "517602"
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 
 

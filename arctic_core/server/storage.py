@@ -16,8 +16,9 @@ from typing import Any
 
 from arctic_core.errors import CheckpointError, ConfigError
 from arctic_core.folders import write_file
-from arctic_core.server.options import NO_SUCH_JOB, HttpError
+from arctic_core.server.options import HttpError
 from arctic_core.server.serving import lock_data_dir
+from arctic_core.wire.cortex import NO_SUCH_JOB
 
 logger = logging.getLogger(__name__)
 

@@ -4,16 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from arctic_core import ConfigError, LossResult, PPOLoss
+from arctic_core.adapter_kit import KL_ESTIMATORS
 
-KL_ESTIMATORS: dict[str, Any] = {
-    "kl": "k1",
-    "k1": "k1",
-    "abs": "abs",
-    "mse": "k2",
-    "k2": "k2",
-    "low_var_kl": "k3",
-    "k3": "k3",
-}
 FIELDS = {
     "advantages": "advantages",
     "old_logprobs": "old_log_probs",

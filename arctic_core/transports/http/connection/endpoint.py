@@ -1,6 +1,5 @@
 """Works out where the service is and where its token is kept, from config, variables or a profile."""
 
-import ipaddress
 import os
 import re
 from dataclasses import dataclass
@@ -10,18 +9,11 @@ from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.errors import ConfigError
 from arctic_core.transports.http.connection import profiles
 from arctic_core.transports.http.connection.session import Session, find_session, session_source
+from arctic_core.wire.cortex import SERVER_TOKEN_VARIABLE, is_loopback
 
-SERVER_TOKEN_VARIABLE = "ARCTIC_RL_TOKEN"
 VARIABLE_PREFIXES = ("CORTEX_", "CORTEX_TRAINING_", "ARCTIC_CORTEX_", "SNOWFLAKE_")
 DEFAULT_DATABASE = "CORTEX_TRAINING_DB"
 DEFAULT_ENDPOINT = "cortex-training"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,6 @@ import asyncio
 import logging
 import math
 import random
-import re
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ import httpx
 
 from arctic_core import errors
 from arctic_core.errors import ArcticError, BackendError, WireError
+from arctic_core.terminal import as_text
 from arctic_core.transports.http.connection import retries
 from arctic_core.transports.http.connection.clients import Connection
 from arctic_core.transports.http.connection.endpoint import Endpoint
@@ -67,7 +67,7 @@ class RestClient:
 
     def clean(self, text: object) -> str:
         """A server's words, without the token that it may echo or any terminal control code."""
-        return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", " ", self.connection.redact(str(text))[:2000])
+        return self.connection.redact(as_text(text))[:2000]
 
     def typed_error(self, reply: Mapping[str, Any], message: object) -> ArcticError | None:
         """Our own server names the class of its errors, so that callers see the same on every backend."""

@@ -11,12 +11,13 @@ from typing import Any
 
 import httpx
 
+from arctic_core.wire.cortex import NO_SUCH_JOB
 from arctic_core.wire.native import OUT_OF_TURN
 
 # After one of these, the request may have been carried out.
 AMBIGUOUS = {408, 500, 502, 503, 504}
 RETRIED = AMBIGUOUS | {307, 308, 404, 409, 429}
-NO_SUCH_JOB, NEW_JOB_S = "517601", 120.0
+NEW_JOB_S = 120.0
 # About as long as the SDK's ten retries take.
 REFUSAL_PATIENCE_S = 60.0
 JOB_ENDED = {"failed", "cancelled", "canceled", "cancelling", "terminated", "done", "completed", "succeeded"}

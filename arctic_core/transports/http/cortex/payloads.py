@@ -15,21 +15,7 @@ from arctic_core.api.results import Generation, LossResult
 from arctic_core.api.samples import Floats
 from arctic_core.api.sampling_params import SequenceRequest
 from arctic_core.errors import BackendError
-
-IGNORED_LABEL = -100
-VLLM_KEYS = {
-    "min_tokens",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "stop",
-    "stop_token_ids",
-    "ignore_eos",
-    "skip_special_tokens",
-    "include_stop_str_in_output",
-}
+from arctic_core.wire.cortex import IGNORED_LABEL, VLLM_KEYS
 
 
 class UnreadableLogprobsError(BackendError):

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.config import CORTEX_TIMEOUT_RANGE_S, ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Feature, Role
 from arctic_core.api.model_files import DEFAULT_MAX_SEQ_LEN, position_limit, read_text_config, weight_bytes
 from arctic_core.errors import ConfigError, ModelError, suggest
@@ -15,7 +15,6 @@ from arctic_core.wire.native import ENGINE_KEYS
 logger = logging.getLogger(__name__)
 
 UNKNOWN_VOCAB_SIZE = 2**31 - 1
-SERVICE_TIMEOUT_RANGE_S = (300, 604800)
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ def job_body(config: ArcticRLClientConfig, model: ModelFacts | None) -> dict[str
     service_settings.check_passed_keys(config)
     if model is None and config.cortex.source and config.log_prob_gpus:
         raise ConfigError("On an arctic-rl server, the reference model cannot start from a checkpoint.")
-    shortest, longest = SERVICE_TIMEOUT_RANGE_S
+    shortest, longest = CORTEX_TIMEOUT_RANGE_S
     body = {
         "sub_job_configs": [_sub_job(config, model, role) for role in config.roles],
         "experiment_name": config.cortex.experiment_name,

@@ -20,10 +20,10 @@ from arctic_core.api.results import CheckpointResult
 from arctic_core.checkpoints import Catalogue, Entry, Origin, Record
 from arctic_core.errors import ArcticError, BackendError, CheckpointError, UnsupportedError
 from arctic_core.transports.http.connection.clients import http_client
-from arctic_core.transports.http.connection.endpoint import is_loopback
 from arctic_core.transports.http.connection.rest import RefusedError, RestClient
 from arctic_core.transports.http.cortex.payloads import number
 from arctic_core.transports.http.job.remote_job import RemoteJob
+from arctic_core.wire.cortex import is_loopback
 
 logger = logging.getLogger(__name__)
 

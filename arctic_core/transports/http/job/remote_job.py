@@ -19,9 +19,9 @@ from arctic_core.transports.http.connection.retries import is_about_request
 from arctic_core.transports.http.connection.retries import state_of as state_of
 from arctic_core.transports.http.job.polling import FinishWatcher, PollSchedule
 from arctic_core.wire import chunks, frames
+from arctic_core.wire.cortex import MAX_POST_BYTES
 from arctic_core.wire.native import OUT_OF_TURN
 
-MAX_POST_BYTES = 60 << 20
 RESPONSE_OPTIONS = {"response_options": {"format": "dssst1", "delivery": "chunked"}}
 LONG_POLL_S = 5
 # Our own server answers every request within a long poll, so a silent connection is a dead one.
