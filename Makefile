@@ -10,20 +10,12 @@ RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 train: setup
 	$(VENV)/bin/arctic-rl run --run-dir $(RUN_DIR) verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
-# verl and SkyRL cannot share an environment. Each runs the tests that it can, and ARGS may leave it none.
-PYTEST = bin/pytest $(ARGS) $(if $(ARGS),|| [ $$? = 5 ])
+# verl and SkyRL cannot share an environment. A test's markers say where it runs: see docs/contributing.md.
 test: setup skyrl peers
-	$(VENV)/$(PYTEST)
-	$(SKYRL)/$(PYTEST)
+	.ci/pytest-in verl=$(VENV) skyrl=$(SKYRL) -- $(ARGS)
 
-# The engine on the oldest and the newest torch and transformers that it supports, on one worker and on several.
-ENGINE_TESTS := tests/core/engine tests/core/checkpoints/test_stored.py tests/core/transports/test_placement.py
-WORKER_TESTS := two_workers_train or (save_and_resume and whole) or faults
 test-ends: ends
-	.venv-oldest/bin/pytest $(ENGINE_TESTS)
-	.venv-newest/bin/pytest $(ENGINE_TESTS)
-	.venv-oldest/bin/pytest tests/core/transports/ray -k "$(WORKER_TESTS)"
-	.venv-newest/bin/pytest tests/core/transports/ray tests/core/transports/test_contract.py -k "$(WORKER_TESTS) or running_cluster or private"
+	.ci/pytest-in oldest=.venv-oldest newest=.venv-newest -- $(ARGS)
 
 # Ruff's cache misses that a new top-level package changes the order of imports elsewhere.
 lint: setup

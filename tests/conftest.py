@@ -1,4 +1,3 @@
-import importlib.util
 import json
 import os
 import shutil
@@ -9,6 +8,10 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from tests.support.site import sitecustomize
+
+pytest_plugins = ["tests.support.environments"]
 
 # Before anything imports Ray: keep it on loopback, off the cloud metadata addresses (which it asks unless
 # this file exists), and away from any cluster of the developer's.
@@ -33,21 +36,15 @@ os.environ.update(
     CORTEX_TRAINING_DISABLE_TELEMETRY="1",
 )
 
-
-def pytest_ignore_collect(collection_path):
-    """SkyRL's environment runs the files that need it, and verl's runs all the others."""
-    if collection_path.name == "test_upstream.py":  # which is for both
-        return None
-    if collection_path.suffix == ".py" or collection_path.name in ("verl", "skyrl"):
-        needs_skyrl = bool(
-            {"skyrl", "tinker"} & set(collection_path.relative_to(Path(__file__).parent).parts)
-        )
-        return needs_skyrl != bool(importlib.util.find_spec("skyrl")) or None
-    return None
+# Other programs on this machine must not find our clusters, by Ray's folder or by its process scan. The
+# folder is in /tmp because Ray's sockets lie 70 characters below it, and a socket's path may have only 103.
+RAY_FOLDER = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="arctic-", dir="/tmp")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sitecustomize.FOLDER]))
 
 
 def pytest_unconfigure():
-    shutil.rmtree(SCRATCH_HOME, ignore_errors=True)
+    for folder in (SCRATCH_HOME, RAY_FOLDER):
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 @pytest.fixture(scope="session")

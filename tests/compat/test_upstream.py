@@ -2,7 +2,11 @@
 
 import importlib.util
 
+import pytest
+
 from tests.compat import upstream
+
+pytestmark = [pytest.mark.verl, pytest.mark.skyrl]
 
 FRAMEWORK = "skyrl" if importlib.util.find_spec("skyrl") else "verl"
 REMEDY = f"Check the adapter against each, then run `python -m tests.compat.upstream {FRAMEWORK}`."

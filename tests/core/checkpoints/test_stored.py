@@ -15,6 +15,8 @@ import pytest
 from arctic_core import Sample
 from tests.support.servers import serving
 
+pytestmark = pytest.mark.ends
+
 ROWS = [Sample([3, 1, 4, 1, 5, 9, 2, 6]), Sample([2, 7, 1, 8, 2, 8])]
 LORA = {"rank": 2, "alpha": 4, "target_modules": ["q_proj", "v_proj"]}
 

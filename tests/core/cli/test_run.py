@@ -9,6 +9,8 @@ from arctic_core import Framework, hookimpl, register_plugin
 from arctic_core.cli import main
 from arctic_plugins.verl.launcher import command
 
+pytestmark = pytest.mark.verl
+
 RECIPE = """framework: verl
 data:
   seed: 3

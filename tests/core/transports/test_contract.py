@@ -170,6 +170,7 @@ def test_other_processes_attach_and_only_the_owner_releases(backend, make_client
         create_arctic_rl_client(config)
 
 
+@pytest.mark.newest
 def test_the_in_process_socket_is_private(client):
     folder = Path(client.get_server_state().address["socket"]).parent
     assert folder.stat().st_mode & 0o777 == 0o700
@@ -235,6 +236,7 @@ sys.stdin.read()
 """
 
 
+@pytest.mark.newest
 @pytest.mark.parametrize("ending", ["return", "kill"])
 def test_a_ray_that_we_start_is_private_and_ends_with_its_owner(ending, tiny_model):
     # The test's own switches are taken away, except the scratch home that stops metadata requests.

@@ -10,6 +10,8 @@ from arctic_core.transports.ray.cluster import usable_cores
 from arctic_core.transports.ray.placement import place
 from tests.support import reference
 
+pytestmark = pytest.mark.ends
+
 
 def placed(gpus, free=None, **settings):
     config = ArcticRLClientConfig(model_name="m", **settings)

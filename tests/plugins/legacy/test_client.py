@@ -136,6 +136,7 @@ def test_a_step_as_the_integration_takes_it(zorro, old_client, tiny_model):
 @pytest.mark.parametrize(
     "mode", ["token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean"]
 )
+@pytest.mark.verl
 def test_an_update_as_the_old_verl_adapter_sends_it(mode, old_client, tiny_model):
     from verl.trainer.ppo.core_algos import agg_loss, kl_penalty
 

@@ -2,6 +2,8 @@ import json
 
 import pytest
 
+pytestmark = pytest.mark.skyrl
+
 
 @pytest.fixture
 def overrides(tiny_model, tmp_path):

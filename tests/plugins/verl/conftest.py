@@ -1,10 +1,14 @@
+import importlib.util
 import warnings
 
 import pytest
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # verl warns of every training engine that is not installed
-    import verl.trainer.ppo.v1  # noqa: F401
+pytestmark = pytest.mark.verl
+
+if importlib.util.find_spec("verl"):  # every environment loads this file
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # verl warns of every training engine that is not installed
+        import verl.trainer.ppo.v1  # noqa: F401
 
 
 @pytest.fixture(scope="session")

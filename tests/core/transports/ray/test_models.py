@@ -26,6 +26,7 @@ ADAPTER = {
 }
 
 
+@pytest.mark.ends
 @pytest.mark.parametrize(
     ("family", "form", "adapter"),
     [("gpt_oss", "mxfp4", None), ("gemma3", "bf16 sharded", None), ("qwen3_5_moe", "fp8", ADAPTER)],

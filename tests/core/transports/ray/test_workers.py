@@ -81,7 +81,7 @@ def assert_same_scores(client, single, **options):
         )
 
 
-@pytest.mark.parametrize("lora", [None, LORA], ids=["whole", "lora"])
+@pytest.mark.parametrize("lora", [pytest.param(None, marks=pytest.mark.ends), LORA], ids=["whole", "lora"])
 def test_two_and_three_workers_train_save_and_resume_as_one(lora, make_client, tiny_model, tmp_path):
     settings = SMALL | {
         "lora": lora,
@@ -144,6 +144,7 @@ def test_a_checkpoint_of_the_first_release_loads(make_client, tiny_model, tmp_pa
     np.testing.assert_allclose(found, np.loadtxt(fixture / "logprobs.txt"), atol=1e-4)
 
 
+@pytest.mark.ends
 def test_replicas_syncs_sleep_and_faults(make_client, tiny_model):
     model = tiny_model("gemma2")  # whose capped logits take the sharded trainer's other path
     single = make_client(model, **SMALL, log_prob_gpus=1)
@@ -228,6 +229,7 @@ def test_the_server_runs_its_jobs_on_the_same_workers(make_client, own_server):
     assert_alike(client, single)
 
 
+@pytest.mark.newest
 def test_a_running_cluster_is_found_and_its_workers_know_that_they_are(monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS")
     assert existing_ray_address() == ray.get_runtime_context().gcs_address
