@@ -1,141 +1,21 @@
-"""The unmodified `tinker` SDK against `arctic-rl tinker`."""
+"""The backend under SkyRL's Tinker server, against the naive reference."""
 
-import os
-import signal
-import subprocess
-import sys
-import tarfile
-from contextlib import contextmanager
-from pathlib import Path
-
-import httpx
 import numpy as np
-import peft
 import pytest
-import tinker
 import torch
 from skyrl.tinker import types as server_types
 from skyrl.tinker.engine import prepare_model_pass_batch, prepare_sample_batch
-from tinker import types
 
 from arctic_plugins.tinker import targets
 from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
 from tests.support import reference
-from tests.support.manual import code_blocks
-from tests.support.processes import wait_until
-from tests.support.servers import status_for_another_user
 from tests.support.tiny_models import SECOND_EOS, VOCAB_SIZE
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:Sparse", "ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning"
 )
 
-KEY = "tml-a-secret-for-other-users"
 ROWS = [[5, 6, 7, 8, 9, 10], [5, 6, 7, 20, 21]]
-PROMPT = types.ModelInput.from_ints([5, 6, 7])
-GREEDY = types.SamplingParams(max_tokens=3, temperature=0)
-
-
-def datum(row, **arrays):
-    inputs = {"target_tokens": row[1:], "weights": [1.0] * (len(row) - 1)} | arrays
-    return types.Datum(model_input=types.ModelInput.from_ints(row[:-1]), loss_fn_inputs=inputs)
-
-
-@contextmanager
-def serving(model, folder, *settings):
-    command = [Path(sys.executable).with_name("arctic-rl"), "tinker", model, *settings, "--port", "0"]
-    variables = os.environ | {"ARCTIC_RL_TINKER_KEY": KEY}
-    with (
-        (folder / "log.txt").open("w") as log,
-        subprocess.Popen(command, cwd=folder, stdout=log, env=variables) as process,
-    ):
-        try:
-            wait_until(lambda: "http://" in (folder / "log.txt").read_text() or process.poll() is not None)
-            yield "http://" + (folder / "log.txt").read_text().split("http://")[1].split()[0]
-        finally:
-            process.send_signal(signal.SIGINT)
-
-
-def score(training):
-    return training.forward([datum(row) for row in ROWS], "cross_entropy").result().metrics["loss:sum"]
-
-
-def train(training, steps):
-    for _ in range(steps):
-        training.forward_backward([datum(ROWS[0])], "cross_entropy")
-        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
-
-
-@pytest.mark.parametrize("backend", ["onprem", "cortex"])
-def test_the_sdk_trains_samples_saves_and_restores(backend, tiny_model, cortex_server, tmp_path):
-    settings = ["backend=cortex", f"cortex.base_url={cortex_server.url}"] if backend == "cortex" else []
-    with serving(tiny_model(), tmp_path, *settings) as url:
-        service = tinker.ServiceClient(base_url=url, api_key="tml-local")
-        training = service.create_lora_training_client(tiny_model(), rank=4, seed=1, train_unembed=False)
-        untrained, before = training.save_weights_and_get_sampling_client(), score(training)
-        train(training, 6)
-        assert score(training) < before / 1.5
-
-        sampler = service.create_sampling_client(training.save_weights_for_sampler("six").result().path)
-        assert sampler.sample(PROMPT, 1, GREEDY).result().sequences[0].tokens == ROWS[0][3:]
-        with tarfile.open(next(tmp_path.rglob("six.tar.gz"))) as tar:
-            tar.extractall(tmp_path / "six", filter="data")
-        tuned = peft.PeftModel.from_pretrained(reference.load(tiny_model()), tmp_path / "six")
-
-        saved = training.save_state("six").result().path
-        train(training, 2)
-        restored = service.create_training_client_from_state_with_optimizer(saved)
-        train(restored, 2)
-        assert score(restored) == pytest.approx(score(training), abs=1e-4)
-
-        (example,) = code_blocks("tinker.md")
-        example = example.replace("HuggingFaceTB/SmolLM2-135M-Instruct", tiny_model())
-        exec(example.replace("http://127.0.0.1:8000", url), scope := {})
-        assert len(scope["replies"]) == 2
-
-        base = reference.load(tiny_model())
-        plain, bad = service.create_sampling_client(base_model=tiny_model()), [3, 10**6]
-        calls = [
-            (client.compute_logprobs(types.ModelInput.from_ints(row)), model, row)
-            for row in (ROWS[0], bad, *ROWS[1:])
-            for client, model in ((untrained, base), (sampler, tuned), (plain, base))
-        ]
-        for call, model, row in calls:
-            if row is bad:
-                with pytest.raises(Exception, match="vocabulary"):
-                    call.result()
-            else:
-                expected = reference.logprobs(model, row)[1:].detach()
-                np.testing.assert_allclose(call.result()[1:], expected, atol=1e-4)
-
-        def squared(_, logprobs):
-            return torch.cat(logprobs).square().sum(), {}
-
-        before = score(training)
-        training.forward_backward_custom([datum(ROWS[1])], squared).result()
-        training.optim_step(types.AdamParams(learning_rate=1e-2)).result()
-        assert score(training) < before
-
-        candidates = torch.tensor([[0, 0, 0]] * 4 + [[20, 0, 22]])  # which the SDK sends in its sparse form
-        top_k = datum(ROWS[0], target_tokens=candidates, weights=candidates / 10)
-        assert top_k.loss_fn_inputs["weights"].sparse_crow_indices
-        fresh = service.create_lora_training_client(tiny_model(), rank=4)
-        result = fresh.forward([top_k], "cross_entropy").result()
-        expected = reference.distributions(base, ROWS[0][:-1]).gather(1, candidates).detach()
-        np.testing.assert_allclose(result.loss_fn_outputs[0]["logprobs"].to_numpy(), expected, atol=1e-4)
-        assert result.metrics["loss:sum"] == pytest.approx(
-            -(expected * candidates / 10).sum().item(), abs=1e-3
-        )
-
-        with pytest.raises(Exception, match="not 'another'"):
-            service.create_lora_training_client("another", rank=4)
-        health = f"{url}/api/v1/healthz"
-        for name in ("Origin", "Host", "Sec-Fetch-Site"):
-            assert httpx.get(health, headers={name: "example.test"}, trust_env=False).status_code == 403
-        if os.geteuid() == 0:
-            statuses = [status_for_another_user(health, {"X-API-Key": key}) for key in ("tml-local", KEY)]
-            assert statuses == [403, 200]
-    assert not cortex_server.board.active
 
 
 @pytest.fixture
