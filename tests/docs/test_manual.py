@@ -9,6 +9,7 @@ import arctic_core
 from arctic_core import (
     ArcticRLClientConfig,
     CortexConfig,
+    CrossEntropyLoss,
     LoraConfig,
     OptimizerConfig,
     PPOLoss,
@@ -19,7 +20,7 @@ from arctic_plugins.legacy.aliases import ALIASES
 from arctic_plugins.tasks import Task, load_problems
 from arctic_plugins.tasks.rewards import find_reward
 from tests.support import reference
-from tests.support.manual import DOCS, code_blocks
+from tests.support.manual import DOCS, code_blocks, section, table
 
 
 def test_the_code_on_the_client_page_runs(client):
@@ -30,13 +31,43 @@ def test_the_code_on_the_client_page_runs(client):
     assert "margin" in client.fwd_bwd(reference.grouped_samples(), scope["preference"]).result().metrics
 
 
-def test_every_setting_and_error_is_in_the_manual():
-    manual = " ".join(page.read_text() for page in DOCS.glob("*.md"))
-    kinds = (ArcticRLClientConfig, CortexConfig, LoraConfig, OptimizerConfig, PPOLoss, SamplingParams)
-    names = {name for kind in kinds for name in kind.model_fields} - {"attach_to"}
-    names |= {name for name in arctic_core.__all__ if name.endswith("Error")}
-    names |= set(ALIASES)
-    assert sorted(name for name in names if not re.search(rf"`{name}\b", manual)) == []
+CONFIG_TABLES = [
+    f"configuration.md#{each}" for each in ("Model and placement", "Memory", "Checkpoints and deadlines")
+]
+# Two blocks have tables of their own, and only `reconnect_config` sets `attach_to`.
+CONFIG_KEYS = ArcticRLClientConfig.model_fields.keys() - {"optimizer", "lora", "attach_to"}
+ERRORS = {name for name in arctic_core.__all__ if name.endswith("Error")} - {"ArcticError"}
+PPO_KEYS = PPOLoss.model_fields.keys() - CrossEntropyLoss.model_fields.keys()
+
+
+@pytest.mark.parametrize(
+    ("names", "places"),
+    [
+        pytest.param(CONFIG_KEYS, CONFIG_TABLES, id="config"),
+        pytest.param(OptimizerConfig.model_fields, ["configuration.md#`optimizer`"], id="optimizer"),
+        pytest.param(LoraConfig.model_fields, ["configuration.md#`lora`"], id="lora"),
+        pytest.param(
+            CortexConfig.model_fields,
+            ["connecting.md#Settings", "cortex.md#The service's own settings"],
+            id="cortex",
+        ),
+        pytest.param(SamplingParams.model_fields, ["client.md#Sampling parameters"], id="sampling"),
+        pytest.param(PPO_KEYS, ["client.md#Losses"], id="ppo"),
+        pytest.param(ERRORS, ["client.md#Errors"], id="errors"),
+        pytest.param(ALIASES, ["migrating.md#Moving from arctic-platform"], id="aliases"),
+    ],
+)
+def test_each_name_is_in_the_table_where_a_user_looks_for_it(names, places):
+    assert unnamed(names, "\n".join(table(*place.split("#")) for place in places)) == []
+
+
+def test_what_all_losses_or_all_errors_share_is_in_their_section():
+    assert unnamed(CrossEntropyLoss.model_fields, section("client.md", "Losses")) == []
+    assert unnamed(["ArcticError"], section("client.md", "Errors")) == []
+
+
+def unnamed(names, text):
+    return sorted(name for name in names if not re.search(rf"`{name}\b", text))
 
 
 def test_the_worked_backend_trains():

@@ -11,8 +11,9 @@ from transformers import AutoModelForCausalLM
 
 from arctic_core import Sample
 from arctic_core.futures import spawn
+from arctic_core.transports.http.connection.endpoint import find_endpoint
+from arctic_core.transports.http.connection.rest import RestClient
 from arctic_core.transports.http.job.remote_checkpoints import Pointer, download
-from arctic_core.transports.http.transport import HttpTransport
 from tests.support.tiny_models import VOCAB_SIZE
 
 
@@ -54,13 +55,21 @@ def gradient_of(loss, model):
     return {name: weight.grad.clone() for name, weight in model.named_parameters() if weight.grad is not None}
 
 
+async def _download(endpoint, route, folder):
+    rest = RestClient(endpoint)
+    try:
+        await download(rest, route, folder)
+    finally:
+        await rest.close()
+
+
 def saved_state(client):
     """The trainer's weights and optimizer state, read through a checkpoint so that any backend will do."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(client.save_checkpoint(scratch).result().path)
-        if isinstance(client._transport, HttpTransport):
+        if (folder / Pointer.file_name).exists():
             route, folder = Pointer.read(folder).route, folder / "download"
-            spawn(download(client._transport._rest, route, folder)).result()
+            spawn(_download(find_endpoint(client.config), route, folder)).result()
         # The shards of a tensor are its rows, in the order of their files.
         pieces = defaultdict(list)
         for file in sorted(folder.rglob("*.safetensors")):

@@ -90,18 +90,18 @@ def test_the_gradient_is_the_same_on_any_number_of_ranks(aggregation, tiny_model
     client, samples = make_client(), reference.grouped_samples()
     loss = PPOLoss(aggregation=aggregation, kl_coef=0.1)
     client.fwd_bwd(samples, loss)
-    one_rank = client.step().result().grad_norm
+    one_rank = reference.take_gradient(client)
 
     whole = loss.batch(samples)
     ends = np.cumsum([0] + [sample.loss_mask.sum() for sample in samples])
-    total = 0
+    total = {name: torch.zeros_like(tensor) for name, tensor in one_rank.items()}
     for first, last in ((0, 1), (1, 1), (1, 4), (4, 6)):
         fields = {name: values[ends[first] : ends[last]] for name, values in whole.fields.items()}
         rank = Trainer(client.config, torch.device("cpu"))
         rank.forward_backward(Batch.of(samples[first:last], fields), loss, 1.0)
-        weights = rank.model.module.parameters()
-        total += torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
-    assert total.norm().item() == pytest.approx(one_rank, rel=1e-5)
+        for name, weight in rank.model.module.named_parameters():
+            total[name] += 0 if weight.grad is None else weight.grad
+    reference.assert_same_gradient(total, one_rank, tolerance=1e-5)
 
 
 def test_old_logprobs_drive_clipping_and_are_required(client):

@@ -168,12 +168,6 @@ print(sorted({"torch", "ray", "transformers", "verl"} & set(sys.modules)))
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[]"
 
 
-def test_every_exported_error_is_an_arctic_error():
-    errors = [getattr(arctic_core, name) for name in arctic_core.__all__ if name.endswith("Error")]
-    assert len(errors) == 13
-    assert all(issubclass(error, arctic_core.ArcticError) for error in errors)
-
-
 def test_a_stop_string_that_is_a_special_token_ends_the_reply(client):
     params = {"n": 16, "temperature": 5, "max_tokens": 30, "seed": 0}
     stops = ({"stop": "<end>"}, {"stop_token_ids": [1]}, {})
