@@ -19,7 +19,7 @@ from arctic_core.cli.recipes import load_recipe
 from arctic_core.errors import ConfigError
 from arctic_core.plugins import Framework
 from arctic_core.run_events import EVENTS, METRICS, RUN_FOLDER_VARIABLE
-from arctic_core.transports.ray.cluster import existing_ray_address, private_ray_environment
+from arctic_core.transports.ray.cluster import HUGE_PAGES, existing_ray_address, private_ray_environment
 
 UPDATE_INTERVAL_S = 0.25
 
@@ -80,7 +80,9 @@ def run(options: argparse.Namespace) -> int:
     ray_variables: Any = private_ray_environment() if starts_ray else nullcontext({})
     with ray_variables as for_ray, (folder / LOG).open("ab") as log:
         own = {RUN_FOLDER_VARIABLE: str(folder.absolute()), "PYTHONUNBUFFERED": "1"}
-        with subprocess.Popen(command, env=os.environ | for_ray | own, stdout=log, stderr=log) as process:
+        with subprocess.Popen(
+            command, env=HUGE_PAGES | os.environ | for_ray | own, stdout=log, stderr=log
+        ) as process:
             status = _wait_for(process, follower)
     follower.finish()
     (folder / EVENTS).unlink()

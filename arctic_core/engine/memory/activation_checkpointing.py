@@ -38,13 +38,13 @@ def enable_recomputation(model: CausalLM) -> None:
             'Use "auto".'
         )
     num_that_fit = working_memory(model.device) / activation_bytes_per_token(model)
-    max_kept_tokens = {True: 0, False: torch.inf, "auto": num_that_fit}[setting]
+    max_saved_tokens = {True: 0, False: torch.inf, "auto": num_that_fit}[setting]
 
     def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*arguments, **keywords)
         hidden = arguments[0] if arguments else keywords["hidden_states"]
-        if hidden.shape[:-1].numel() > max_kept_tokens:
+        if hidden.shape[:-1].numel() > max_saved_tokens:
             return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
         with recomputing():
             return forward(*arguments, **keywords)

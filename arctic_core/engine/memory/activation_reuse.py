@@ -1,4 +1,4 @@
-"""Activations of a scoring pass, kept for the backward pass over the same rows.
+"""Activations of a scoring forward pass, cached for the backward pass over the same rows.
 
 Both frameworks, and every loss function, score a batch and then train on it. Only a micro-batch with
 exactly the same rows is reused, so the gradient has the same bits either way.
@@ -14,20 +14,20 @@ from arctic_core.engine.devices import working_memory
 from arctic_core.engine.memory.activation_checkpointing import activation_bytes_per_token
 from arctic_core.engine.model.causal_lm import CausalLM
 
-Pass = tuple[Tensor, list[Ints]]
+Activations = tuple[Tensor, list[Ints]]
 
-# Of the working memory. A micro-batch that was not kept needs its own on top.
-KEPT_SHARE = 0.5
+# Of the working memory. A micro-batch that was not cached needs its own on top.
+CACHE_FRACTION = 0.5
 
 
 class ActivationCache:
     def __init__(self, model: CausalLM, *, allowed: bool) -> None:
         self._model = model
-        self._budget = allowed * KEPT_SHARE * working_memory(model.device)
+        self._budget = allowed * CACHE_FRACTION * working_memory(model.device)
         self._bytes_per_token = activation_bytes_per_token(model)
         # Under autocast, each pass holds its own rounded copy of the weights.
         self._bytes_per_pass = model.uses_autocast * model.module.num_parameters() * model.dtype.itemsize
-        self._passes: dict[tuple[bytes, ...], Pass] = {}
+        self._cached: dict[tuple[bytes, ...], Activations] = {}
         self._num_bytes = 0
         self._scored: set[int] = set()
         # Memory is spent only once a program has trained on what it scored.
@@ -44,18 +44,18 @@ class ActivationCache:
         self._num_bytes += cost * fits
         return fits
 
-    def keep(self, rows: Sequence[Ints], states: Pass) -> None:
-        self._passes[self._key(rows)] = states
+    def keep(self, rows: Sequence[Ints], states: Activations) -> None:
+        self._cached[self._key(rows)] = states
 
     def narrow_to(self, micro_batches: Iterable[Sequence[Ints]]) -> None:
         """Frees all but these, which are about to be trained on. They are read only if any was scored."""
         keys = set(map(self._key, micro_batches)) if self._scored else set()
         self._was_wanted |= not self._scored.isdisjoint(map(hash, keys))
-        self._passes = {key: states for key, states in self._passes.items() if key in keys}
+        self._cached = {key: states for key, states in self._cached.items() if key in keys}
         self._num_bytes = 0
 
-    def take(self, rows: Sequence[Ints]) -> Pass | None:
-        return self._passes.pop(self._key(rows), None)
+    def take(self, rows: Sequence[Ints]) -> Activations | None:
+        return self._cached.pop(self._key(rows), None)
 
     def clear(self) -> None:
         self.narrow_to(())

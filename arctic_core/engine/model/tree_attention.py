@@ -25,7 +25,7 @@ from arctic_core.engine.model.attention import (
 from arctic_core.engine.model.packing import PrefixTree
 from arctic_core.engine.model.saved_tensors import recompute_with
 
-# Short branches share a tile up to this many tokens: more wastes products, fewer wastes calls.
+# Short branches share a tile up to this many tokens: more wastes matmul FLOPs, fewer adds kernel calls.
 TILE_TOKENS = {"cpu": 128, "cuda": 1024}
 # Each tile copies its ancestors' keys, so tiles under a deep prefix are allowed to be larger.
 ANCESTORS_PER_TILE_TOKEN = 4

@@ -1,11 +1,10 @@
 """Finds a Ray cluster, or starts a private one."""
 
 import importlib.util
-import json
 import logging
 import os
 import secrets
-import site
+import shutil
 import sys
 import tempfile
 import threading
@@ -13,6 +12,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
+
+from arctic_core.errors import BackendError
+
+# For the processes that are ours. It spares large CPU tensors most of their page faults.
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
 
 _lock = threading.Lock()
 _num_users = 0
@@ -57,20 +62,12 @@ def _token_variables() -> dict[str, str]:
 
 @contextmanager
 def private_ray_environment() -> Iterator[dict[str, str]]:
-    """Variables under which a new Ray listens on loopback only and contacts nobody.
-
-    Even with usage statistics off, Ray asks the cloud metadata addresses where it runs, unless it finds
-    `~/ray_bootstrap_config.yaml`. So Ray's own processes get a scratch home with that file, and its
-    workers get the real one back.
-    """
-    job = json.loads(os.environ.get("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}"))
-    job.setdefault("runtime_env", {}).setdefault("env_vars", {}).setdefault("HOME", str(Path.home()))
-    with tempfile.TemporaryDirectory(prefix="arctic-ray-") as home:
-        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    """For a child process whose `ray.init()` must listen on loopback only and contact nobody."""
+    with tempfile.TemporaryDirectory(prefix="arctic-ray-") as folder:
+        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        shutil.copy(Path(__file__).with_name("dashboard_home.py"), Path(folder, "sitecustomize.py"))
         yield _token_variables() | {
-            "HOME": home,
-            "PYTHONUSERBASE": site.getuserbase(),
-            "RAY_JOB_CONFIG_JSON_ENV_VAR": json.dumps(job),
+            "PYTHONPATH": os.pathsep.join(filter(None, [folder, os.environ.get("PYTHONPATH")])),
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
@@ -78,26 +75,19 @@ def private_ray_environment() -> Iterator[dict[str, str]]:
 
 
 @contextmanager
-def _environment(changes: dict[str, str]) -> Iterator[None]:
-    before = {name: os.environ[name] for name in changes if name in os.environ}
-    os.environ.update(changes)
-    try:
-        yield
-    finally:
-        for name in changes:
-            del os.environ[name]
-        os.environ.update(before)
-
-
-def _start_private_ray() -> None:
-    import ray
-    from ray._private import ray_constants
-
-    # Ray read its loopback switch when it was imported, perhaps long before this.
-    allowed_clusters, ray_constants.ENABLE_RAY_CLUSTER = ray_constants.ENABLE_RAY_CLUSTER, False
-    _connection.callback(setattr, ray_constants, "ENABLE_RAY_CLUSTER", allowed_clusters)
-    with _environment(_connection.enter_context(private_ray_environment())):
-        ray.init(address="local", include_dashboard=False, logging_level=logging.ERROR)
+def _private_ray() -> Iterator[str]:
+    """Its address. A child process starts it, because Ray's processes inherit their starter's environment."""
+    command = [sys.executable, "-P", str(Path(__file__).with_name("head.py")), str(os.getpid())]
+    with private_ray_environment() as private, ExitStack() as stack:
+        log, variables = stack.enter_context(tempfile.TemporaryFile("w+")), HUGE_PAGES | os.environ | private
+        # In its own session, as Ctrl-C is for the owner, which may go on or save first.
+        head = Popen(command, env=variables, stdin=DEVNULL, stdout=PIPE, stderr=log, start_new_session=True)
+        stack.callback(stack.enter_context(head).terminate)
+        if not (said := next((line for line in head.stdout or () if line.startswith(b"address ")), None)):
+            log.seek(0)
+            raise BackendError(f"Cannot start a private Ray:\n{log.read()[-2000:]}")
+        # Ray would swap a plain 127.0.0.1 for this machine's network address, on which nothing listens.
+        yield said.decode().split()[1].replace("127.0.0.1", "[::ffff:127.0.0.1]")
 
 
 @contextmanager
@@ -113,7 +103,7 @@ def ray_connection(address: str | None = None) -> Iterator[None]:
                 if address := address or existing_ray_address():
                     ray.init(address=address, logging_level=logging.WARNING)
                 else:
-                    _start_private_ray()
+                    ray.init(address=_connection.enter_context(_private_ray()), logging_level=logging.ERROR)
                 _connection.callback(ray.shutdown)
         yield
     finally:

@@ -1,4 +1,4 @@
-"""Activations that are made again give autograd's own gradient, and are not held meanwhile."""
+"""Activations that are recomputed give autograd's own gradient, and are not held meanwhile."""
 
 import pytest
 import torch
@@ -27,7 +27,7 @@ def test_a_declared_copy_is_dropped_unless_it_has_changed(view, changed_in_place
 
 
 @pytest.mark.parametrize("cheap", [torch.mul, lambda first, _: torch.nn.functional.silu(first)])
-def test_products_and_silus_are_dropped_and_made_again(cheap):
+def test_multiplies_and_silus_are_dropped_and_recomputed(cheap):
     sources = [torch.linspace(-2, end, 6, requires_grad=True) for end in (1, 3)]
 
     def loss():

@@ -1,7 +1,9 @@
 """Opens a session with the Snowflake Connector, which knows every way to sign in."""
 
+import importlib
 import os
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -26,7 +28,7 @@ class UnreachableError(ConfigError):
     """Signing in failed in a way that may pass."""
 
 
-def _arguments(profile: Profile, origin: str, connector_version: int) -> dict[str, Any]:
+def _arguments(profile: Profile, origin: str, connector_version: int, bundle: str | None) -> dict[str, Any]:
     parts = urlsplit(origin)
     host = (profile_host(profile) or "").partition(":")[0] if profile_origin(profile) == origin else None
     arguments = {"account": (parts.hostname or "").partition(".")[0]} | profile
@@ -45,20 +47,45 @@ def _arguments(profile: Profile, origin: str, connector_version: int) -> dict[st
     if file := arguments.get("private_key_file"):
         arguments["private_key_file"] = os.path.expanduser(file)
 
-    # The Connector would ask the clouds' metadata addresses where it runs. From version 5 on, only the
-    # variable stops that. Neither version reads both variables for certificates.
-    os.environ["SNOWFLAKE_DISABLE_PLATFORM_DETECTION"] = "true"
+    # The Connector would ask the clouds' metadata addresses where it runs.
     if connector_version < 5:
+        _skip_platform_detection()
         arguments.setdefault("network_timeout", 60)  # or a heartbeat is retried for ever
         arguments |= {"platform_detection_timeout_seconds": 0.0, "log_imported_packages_in_telemetry": False}
-        if os.environ.get("SSL_CERT_FILE") and not os.environ.get("REQUESTS_CA_BUNDLE"):
-            os.environ["REQUESTS_CA_BUNDLE"] = os.environ["SSL_CERT_FILE"]
-    else:
-        # It warns if these are unset.
-        arguments |= {"auto_cleanup": False, "enable_server_session_keep_alive_auto_detection": False}
-        if bundle := os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE"):
-            arguments.setdefault("custom_root_store_path", bundle)
-    return arguments
+        return arguments
+    os.environ["SNOWFLAKE_DISABLE_PLATFORM_DETECTION"] = "true"  # version 5 has no argument for it
+    if bundle:
+        arguments.setdefault("custom_root_store_path", bundle)
+    # It warns if these are unset.
+    return arguments | {"auto_cleanup": False, "enable_server_session_keep_alive_auto_detection": False}
+
+
+@cache
+def _skip_platform_detection() -> None:
+    """With a timeout of 0, version 4 asks nobody, but would still report what it finds in the variables."""
+    auth: Any = importlib.import_module("snowflake.connector.auth._auth")
+    detect = auth.detect_platforms
+    auth.detect_platforms = lambda **given: (
+        ["disabled"] if given["platform_detection_timeout_seconds"] == 0 else detect(**given)
+    )
+
+
+def _connection_trusting(bundle: str) -> Any:
+    """Version 4 ignores SSL_CERT_FILE, and takes neither a bundle nor an HTTP config as an argument."""
+    from snowflake.connector import SnowflakeConnection
+    from snowflake.connector.session_manager import HttpConfig, ProxySupportAdapter
+
+    class Adapter(ProxySupportAdapter):
+        def send(self, *arguments: Any, **options: Any) -> Any:
+            return super().send(*arguments, **options | {"verify": bundle})  # type: ignore[no-untyped-call]
+
+    class Connection(SnowflakeConnection):
+        def __setattr__(self, name: str, value: Any) -> None:
+            if isinstance(value, HttpConfig):
+                value = value.copy_with(adapter_factory=Adapter)
+            super().__setattr__(name, value)
+
+    return Connection
 
 
 def _may_pass(error: Exception) -> bool:
@@ -77,8 +104,10 @@ def sign_in(name: str, origin: str, resume: Mapping[str, str] | None = None) -> 
 
     try:
         version = int(snowflake.connector.__version__.partition(".")[0])
-        arguments = _arguments(arguments, origin, version) | dict(resume or {})
-        connection: Any = snowflake.connector.connect(**arguments)
+        bundle = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE")
+        arguments = _arguments(arguments, origin, version, bundle) | dict(resume or {})
+        connect = _connection_trusting(bundle) if bundle and version < 5 else snowflake.connector.connect
+        connection: Any = connect(**arguments)
         connection.telemetry_enabled = False
         if connection.rest.token:
             return connection

@@ -12,6 +12,7 @@ import threading
 import traceback
 import webbrowser
 from contextlib import ExitStack
+from importlib.metadata import version
 from urllib.parse import urlsplit
 
 import httpx
@@ -21,11 +22,16 @@ from arctic_core import ArcticRLClientConfig, BackendError, ConfigError
 from arctic_core.transports.http.connection import rest, session
 from arctic_core.transports.http.connection.endpoint import find_endpoint
 from tests.support import reference
+from tests.support.environment import unchanged_environment
 from tests.support.processes import wait_until
 from tests.support.servers import proxying
 from tests.support.snowflake_account import HIDDEN_HOST, PASSWORD, Account, company_proxy, private_certificate
 
 CONFIG_MANAGER = pytest.importorskip("snowflake.connector.config_manager").CONFIG_MANAGER
+# Version 5 of the Connector has no other switch for its requests to the clouds' metadata addresses.
+NEEDED_VARIABLE = (
+    "SNOWFLAKE_DISABLE_PLATFORM_DETECTION" if version("snowflake-connector-python") >= "5" else None
+)
 
 pytestmark = [
     pytest.mark.usefixtures("quick_polls"),
@@ -37,7 +43,7 @@ pytestmark = [
 
 @pytest.fixture(autouse=True)
 def home(tmp_path, monkeypatch):
-    """Snowflake's folder. The Connector fixes its place on import, and signing in sets variables."""
+    """Snowflake's folder. The Connector fixes its place on import."""
     folder = tmp_path / "snowflake"
     folder.mkdir()
     monkeypatch.setattr(CONFIG_MANAGER, "file_path", folder / "config.toml")
@@ -249,9 +255,22 @@ def test_a_company_proxy_and_its_certificate_work(variable, named_in, open_accou
         else:
             account.write_profile(host=HIDDEN_HOST)
             monkeypatch.setenv("HTTPS_PROXY", f"http://me:pw@127.0.0.1:{port}")
-        assert ask() == [0]
+        with unchanged_environment(but=NEEDED_VARIABLE):
+            assert ask() == [0]
     assert len(heads) >= 2
     assert all(HIDDEN_HOST in head and base64.b64encode(b"me:pw").decode() in head for head in heads)
+
+
+def test_signing_in_detects_no_platform_and_leaves_the_environment_alone(open_account, monkeypatch):
+    account = open_account()
+    monkeypatch.delenv("SNOWFLAKE_DISABLE_PLATFORM_DETECTION", raising=False)
+    monkeypatch.setenv("GITHUB_ACTIONS", "true")
+    with unchanged_environment(but=NEEDED_VARIABLE):
+        assert ask() == [0]
+    if NEEDED_VARIABLE:
+        assert os.environ[NEEDED_VARIABLE] == "true"
+    else:
+        assert account.logins[0]["CLIENT_ENVIRONMENT"]["PLATFORM"] == ["disabled"]
 
 
 def test_an_unknown_certificate_is_refused_with_the_remedy(open_account, certificate, monkeypatch):
