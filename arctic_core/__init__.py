@@ -2,7 +2,13 @@
 
 from arctic_core import folders
 from arctic_core.api.batch import Batch
-from arctic_core.api.config import ArcticRLClientConfig, CortexConfig, LoraConfig, OptimizerConfig
+from arctic_core.api.config import (
+    ArcticRLClientConfig,
+    CortexConfig,
+    LoraConfig,
+    ModelConfig,
+    OptimizerConfig,
+)
 from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, ServerState
 from arctic_core.api.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.api.model_files import model_position_limit
@@ -18,10 +24,10 @@ from arctic_core.api.results import (
 from arctic_core.api.sampler_engine import SamplerEngine, WeightPiece
 from arctic_core.api.samples import Sample
 from arctic_core.api.sampling_params import SamplingParams
-from arctic_core.api.transport import Op, Request, Transport
 from arctic_core.checkpoints import Catalogue, Entry, Fact, Origin, Record
 from arctic_core.client.client import ArcticRLClient
 from arctic_core.client.create import create_arctic_rl_client
+from arctic_core.client.model import Model
 from arctic_core.errors import (
     ArcticError,
     BackendError,
@@ -38,6 +44,8 @@ from arctic_core.errors import (
     WireError,
 )
 from arctic_core.futures import OpFuture
+from arctic_core.ops.definitions import Op, Request
+from arctic_core.ops.transport import Transport
 from arctic_core.plugins import Backend, Command, Framework, Sampler, hookimpl, register_plugin
 from arctic_core.server import serving
 
@@ -69,6 +77,8 @@ __all__ = [
     "Loss",
     "LossError",
     "LossResult",
+    "Model",
+    "ModelConfig",
     "ModelError",
     "Op",
     "OpFuture",

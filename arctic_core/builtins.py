@@ -3,7 +3,7 @@
 from typing import Any
 
 from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.api.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss, PPOLoss
+from arctic_core.api.losses import CrossEntropyLoss, LinearLoss, LinearOutputsLoss, Loss, PPOLoss
 from arctic_core.api.sampler_engine import SamplerEngine
 from arctic_core.cli import doctor, inventory, job_commands, run, serve
 from arctic_core.plugins import Backend, Command, Sampler, hookimpl
@@ -22,7 +22,7 @@ def arctic_rl_backends() -> list[Backend]:
 
 @hookimpl
 def arctic_rl_losses() -> list[type[Loss]]:
-    return [CrossEntropyLoss, LinearEntropyLoss, LinearLoss, PPOLoss]
+    return [CrossEntropyLoss, LinearOutputsLoss, LinearLoss, PPOLoss]
 
 
 def _own_sampler(config: ArcticRLClientConfig, device: Any) -> SamplerEngine:

@@ -49,7 +49,7 @@ class OtherWorkerError(BackendError):
 
 
 class WorkerDiedError(BackendError):
-    """`args[1]` is the role, whose other workers are then of no use."""
+    """`args[1]` names the job, whose other workers are then of no use."""
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -14,8 +14,8 @@ import pluggy
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.losses import LinearLoss, Loss
 from arctic_core.api.sampler_engine import SamplerEngine
-from arctic_core.api.transport import Op, Transport
 from arctic_core.errors import ConfigError, InputError, PluginError, suggest
+from arctic_core.ops.transport import Transport
 
 GROUP = "arctic_rl"
 hookspec = pluggy.HookspecMarker(GROUP)
@@ -34,7 +34,9 @@ class Backend:
     def __post_init__(self) -> None:
         transports = self.transport.values() if isinstance(self.transport, Mapping) else [self.transport]
         for transport in transports:
-            missing = sorted(map(str, set(Op) - getattr(transport, "ops", set())))
+            if not (isinstance(transport, type) and issubclass(transport, Transport)):
+                raise PluginError(f"Backend {self.name!r} needs a subclass of Transport, not {transport!r}.")
+            missing = sorted(map(str, transport.missing_ops()))
             if inspect.isabstract(transport):
                 missing += sorted(transport.__abstractmethods__)
             if missing:

@@ -29,16 +29,16 @@ LlamaForCausalLM(LlamaConfig(vocab_size=50_000, max_position_embeddings=4096, **
 real_send = RunningSubJob.send
 
 
-async def timed_send(self, op, **body):
-    if op is Op.STEP:
-        await asyncio.sleep(body["learning_rate"])
+async def timed_send(self, op):
+    if op.name is Op.STEP:
+        await asyncio.sleep(op.learning_rate)
         return StepResult(0.0, 1, 0.0, False)
-    if op is Op.GENERATE and body["sequences"][0].max_tokens == TIMED_MAX_TOKENS:
+    if op.name is Op.GENERATE and op.sequences[0].max_tokens == TIMED_MAX_TOKENS:
         await asyncio.sleep(GENERATE_S)
-        return [Generation([1], [-1.0], "", "length", 0)] * len(body["sequences"])
-    if op is Op.FORWARD_BACKWARD and len(body["batch"].lengths) == LARGE_BATCH_ROWS:
+        return [Generation([1], [-1.0], "", "length", 0)] * len(op.sequences)
+    if op.name is Op.FORWARD_BACKWARD and len(op.batch.lengths) == LARGE_BATCH_ROWS:
         return LossResult(0.0, {"num_targets": 1.0})
-    return await real_send(self, op, **body)
+    return await real_send(self, op)
 
 
 RunningSubJob.send = timed_send

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
-from arctic_core.api.samples import Floats, Ints, Sample
+from arctic_core.api.samples import Columns, Floats, Ints, Sample
 
 
 def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
     """Concatenate arrays, of which there may be none."""
-    return np.concatenate([np.empty(0, dtype), *arrays], dtype=dtype)
+    return np.asarray(np.concatenate(arrays, dtype=dtype)) if arrays else np.empty(0, dtype)
 
 
 def split_by_budget(
@@ -40,11 +40,11 @@ class Batch:
     loss_mask: NDArray[np.bool_]
     offsets: Ints
     """Row `i` is `offsets[i]:offsets[i + 1]` of the two arrays above."""
-    fields: dict[str, Floats] = field(default_factory=dict)
-    """The loss's inputs, one value per target."""
+    fields: Columns = field(default_factory=dict)
+    """The loss's inputs, with an entry per target."""
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], fields: dict[str, Floats] | None = None) -> Self:
+    def of(cls, samples: Sequence[Sample], fields: Columns | None = None) -> Self:
         return cls(
             token_ids=join([sample.token_ids for sample in samples], np.int64),
             loss_mask=join([sample.loss_mask for sample in samples], np.bool_),
@@ -116,6 +116,14 @@ class Batch:
                 {name: values[targets] for name, values in self.fields.items()},
             )
             yield part, targets
+
+    def gather(self, names: Iterable[str], parts: Iterable[tuple[Columns, Ints]]) -> Columns:
+        """The whole batch's outputs, from each part's outputs and the numbers of its targets."""
+        whole = {name: np.zeros(self.num_targets, np.float32) for name in names}
+        for outputs, targets in parts:
+            for name, column in whole.items():
+                column[targets] = outputs[name]
+        return whole
 
     def rows(self, flat: NDArray[Any]) -> list[NDArray[Any]]:
         return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]

@@ -4,7 +4,7 @@ import math
 import os
 import re
 import warnings
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
 from pydantic import (
@@ -20,6 +20,7 @@ from pydantic import (
 )
 
 from arctic_core.api.jobs import Feature, Role, ServerState
+from arctic_core.api.outputs import HeadName
 from arctic_core.api.validated import Settings
 from arctic_core.errors import ConfigError
 
@@ -28,6 +29,7 @@ CORTEX_QUEUE_S = 86400
 CORTEX_TIMEOUT_RANGE_S = (300, 604800)
 CortexTimeout = Annotated[int, Field(ge=CORTEX_TIMEOUT_RANGE_S[0], le=CORTEX_TIMEOUT_RANGE_S[1])]
 
+Dtype = Literal["auto", "float32", "bfloat16"]
 Beta = Annotated[float, Field(ge=0, lt=1)]
 PathText = Annotated[
     str,
@@ -77,6 +79,34 @@ class LoraConfig(Settings):
     exclude_modules: str | tuple[str, ...] | None = None
     init: Literal["kaiming", "gaussian"] = "kaiming"
     adapter_path: PathText | None = None
+
+
+class ModelConfig(Settings):
+    """A model beside the policy. What is left at None is as the policy's, but for `lora`."""
+
+    model_name: PathText | None = None
+    head: HeadName = "lm"
+    trained: bool = False
+    gpus: PositiveInt = 1
+    dtype: Dtype | None = None
+    max_seq_len: Annotated[int, Field(ge=2)] | None = None
+    optimizer: OptimizerConfig | None = None
+    lora: LoraConfig | None = None
+
+    @model_validator(mode="after")
+    def _only_a_trained_model_has_training_settings(self) -> Self:
+        if not self.trained and (self.optimizer or self.lora):
+            raise ValueError("optimizer and lora are for a model with trained=True.")
+        return self
+
+
+def _model_key(name: str) -> str:
+    if name in ("policy", *Role) or not re.fullmatch(r"[a-z][a-z0-9_]{0,31}", name):
+        raise ValueError(
+            "a model's name is up to 32 small letters, digits and underscores, other than policy, "
+            f"{', '.join(Role)}."
+        )
+    return name
 
 
 def _variable_name(name: str) -> str:
@@ -157,7 +187,21 @@ with warnings.catch_warnings():
 def _default_protocol(values: dict[str, Any]) -> str:
     if values.get("url"):
         return "http"
-    return "ray" if any(values.get(f"{role}_gpus", 0) > 1 for role in Role) else "inprocess"
+    counts = [values.get(f"{role}_gpus", 0) for role in Role]
+    counts += [model.gpus for model in values.get("models", {}).values()]
+    return "ray" if max(counts) > 1 else "inprocess"
+
+
+class JobConfig(NamedTuple):
+    role: Role
+    config: "ArcticRLClientConfig"
+    """With the job's own model at the top level."""
+    gpus_key: str
+    """The setting that gives its number of workers."""
+
+    @property
+    def num_workers(self) -> int:
+        return self.config.num_workers(self.role)
 
 
 class ArcticRLClientConfig(Settings):
@@ -172,13 +216,15 @@ class ArcticRLClientConfig(Settings):
     training_gpus: NonNegativeInt = 1
     sampling_gpus: NonNegativeInt = 1
     log_prob_gpus: NonNegativeInt = 0
+    models: dict[Annotated[str, AfterValidator(_model_key)], ModelConfig] = Field(default_factory=dict)
     colocate: bool | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_threads: PositiveInt | None = None
 
     sampler: str = "arctic"
 
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    head: HeadName = "lm"
+    dtype: Dtype = "auto"
     trust_remote_code: bool = False
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     requires: frozenset[Feature] = frozenset()
@@ -229,6 +275,34 @@ class ArcticRLClientConfig(Settings):
             raise ValueError('comm_protocol="http" and url= go together. Set url alone, or neither.')
         return self
 
+    @model_validator(mode="after")
+    def _models_fit_together(self) -> Self:
+        if self.head != "lm" and (self.sampling_gpus or self.lora):
+            raise ValueError(f"A model with head={self.head!r} can neither sample nor have lora.")
+        if self.log_prob_gpus and "reference" in self.models:
+            raise ValueError("log_prob_gpus and models.reference both give a reference model. Keep one.")
+        for name in self.models:
+            self.for_model(name)
+        return self
+
+    def for_model(self, name: str) -> Self:
+        """The config of a client that would hold `models[name]` alone."""
+        model = self.models[name]
+        own = {key: value for key, value in model if value is not None and key not in ("trained", "gpus")}
+        # The service's own settings are the policy's, and so are its starting weights for another model.
+        of_policy = {"training_config", "inference_config", "vllm_config"}
+        of_policy |= {"source_checkpoint_info"} if model.model_name else set()
+        return self.replace(
+            **{"lora": None} | own,
+            training_gpus=model.gpus if model.trained else 0,
+            log_prob_gpus=0 if model.trained else model.gpus,
+            sampling_gpus=0,
+            models={},
+            requires=set() if model.trained else self.requires & {Feature.REFERENCE_TEMPERATURE},
+            checkpoint_path=os.path.join(self.checkpoint_path or "checkpoints", name),
+            cortex=self.cortex.model_dump(exclude=of_policy),
+        )
+
     def check_max_seq_len(self, num_positions: int) -> None:
         if self.max_seq_len and self.max_seq_len > num_positions:
             raise ConfigError(
@@ -239,7 +313,8 @@ class ArcticRLClientConfig(Settings):
     @property
     def features(self) -> frozenset[Feature]:
         """All that the backend must offer."""
-        return self.requires | ({Feature.LORA} if self.lora else set())
+        implied = {Feature.LORA: self.lora, Feature.SCALAR_HEAD: self.head != "lm"}
+        return self.requires | {feature for feature, is_needed in implied.items() if is_needed}
 
     def num_workers(self, role: Role) -> int:
         count: int = getattr(self, f"{role}_gpus")
@@ -249,3 +324,12 @@ class ArcticRLClientConfig(Settings):
     def roles(self) -> list[Role]:
         """The roles that get a job, in the order of creation."""
         return [role for role in Role if self.num_workers(role)]
+
+    @property
+    def jobs(self) -> dict[str, JobConfig]:
+        """Every job by name, in the order of creation: the roles, and then the further models."""
+        jobs = {str(role): JobConfig(role, self, f"{role}_gpus") for role in self.roles}
+        for name in self.models:
+            own = self.for_model(name)
+            jobs[name] = JobConfig(own.roles[0], own, f"models.{name}.gpus")
+        return jobs

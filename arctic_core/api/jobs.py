@@ -1,14 +1,17 @@
 """What a client knows about its jobs, in a form that can travel to another process."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from enum import StrEnum, auto
+from typing import Self
+
+from pydantic import Field
 
 from arctic_core.api.validated import Settings
 from arctic_core.errors import StateError, UnsupportedError
 
 
 class Role(StrEnum):
-    """Listed in the order of creation."""
+    """What a job does: it samples, scores with a frozen model, or trains. In the order of creation."""
 
     SAMPLING = "sampling"
     LOG_PROB = "log_prob"
@@ -16,17 +19,26 @@ class Role(StrEnum):
 
 
 class JobHandles(Settings):
-    """The id of each role's job, or None where the role has no workers."""
+    """The id of each job, or None where it has no workers. A job's name is its role or its model's name."""
 
     training: str | None = None
     sampling: str | None = None
     log_prob: str | None = None
+    models: dict[str, str] = Field(default_factory=dict)
 
-    def get(self, role: Role) -> str | None:
-        job_id: str | None = getattr(self, role)
-        return job_id
+    @classmethod
+    def of(cls, ids: Mapping[str, str]) -> Self:
+        roles = {str(role): ids[role] for role in Role if role in ids}
+        return cls(**roles, models={name: job_id for name, job_id in ids.items() if name not in roles})
 
-    def require(self, role: Role, purpose: str = "This op") -> str:
+    @property
+    def by_name(self) -> dict[str, str]:
+        return {str(role): job_id for role in Role if (job_id := getattr(self, role))} | self.models
+
+    def get(self, role: str) -> str | None:
+        return self.by_name.get(role)
+
+    def require(self, role: str, purpose: str = "This op") -> str:
         job_id = self.get(role)
         if job_id is None:
             raise StateError(
@@ -48,10 +60,17 @@ class Feature(StrEnum):
     FILTERED_LOGPROBS = auto()
     LORA = auto()
     STEP_OPTIMIZER = auto()
+    SCALAR_HEAD = auto()
 
 
 # A backend that says nothing of these might ignore the settings behind them.
-_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER}
+_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD}
+SAMPLER_FEATURES = {
+    Feature.SAMPLING_TEMPERATURE,
+    Feature.UNFILTERED_LOGPROBS,
+    Feature.FILTERED_LOGPROBS,
+    Feature.LORA,
+}
 
 
 _ABILITIES = {
@@ -67,6 +86,7 @@ _ABILITIES = {
     Feature.FILTERED_LOGPROBS: "report log-probs from after filters (pass logprobs_mode='tempered')",
     Feature.LORA: "train a LoRA adapter",
     Feature.STEP_OPTIMIZER: "take a step with other Adam settings than those in config.optimizer",
+    Feature.SCALAR_HEAD: "run a model with a value or reward head",
 }
 
 
@@ -107,3 +127,5 @@ class ServerState(Settings):
     capabilities: Capabilities
     address: dict[str, str]
     """Where the jobs are, in terms that only their transport reads."""
+    model_capabilities: dict[str, Capabilities] = Field(default_factory=dict)
+    """Of each model in `config.models`."""

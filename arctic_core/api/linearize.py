@@ -8,47 +8,51 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from arctic_core.api.batch import Batch
-from arctic_core.api.losses import CrossEntropyLoss, LinearEntropyLoss, LinearLoss, Loss
+from arctic_core.api.losses import CrossEntropyLoss, LinearLoss, LinearOutputsLoss, Loss
 from arctic_core.api.results import LossResult
-from arctic_core.api.samples import LOGPROB_FIELDS, Floats, Sample, refuse_padded_logprobs
+from arctic_core.api.samples import LOGPROB_FIELDS, Columns, Floats, Sample, refuse_padded_logprobs
 from arctic_core.errors import LossError, UnsupportedError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 LossFunction = Callable[..., "Tensor | tuple[Tensor, Mapping[str, Any]]"]
-"""Takes the samples, a list of their log-probs and, if asked for, a list of their entropies."""
+"""Takes the samples, and then each output that was asked for, as a list with a tensor per sample."""
 
 LINEAR_LOSS = LinearLoss()
 
 
 def linearize(
-    function: LossFunction, samples: Sequence[Sample], columns: Sequence[Sequence[Floats]]
+    function: LossFunction, samples: Sequence[Sample], outputs: Mapping[str, Sequence[Floats]]
 ) -> tuple[LossResult, Batch, Loss]:
-    """The function's value at `columns`, and a batch and linear loss with the same gradient."""
+    """The function's value at `outputs`, and a batch and linear loss with the same gradient."""
     batch = Batch.of(samples)
     try:
-        result, slopes = _differentiate(function, samples, columns)
+        result, slopes = _differentiate(function, samples, list(outputs.values()))
         if (broken := np.flatnonzero(batch.loss_mask & ~np.isfinite(slopes).all(0))).size:
             row = np.searchsorted(batch.offsets, broken[0], side="right") - 1
             raise FloatingPointError(f"its gradient in samples[{row}] is {slopes[:, broken[0]].sum()}.")
     except Exception as error:
         raise LossError(
             f"The loss function {getattr(function, '__name__', function)!r} failed: "
-            f"{type(error).__name__}: {error} It must map (samples, logprobs) to a scalar torch tensor "
-            "with a finite gradient in the log-probs, or to that and a dict of metrics."
+            f"{type(error).__name__}: {error} It must map (samples, {', '.join(outputs)}) to a scalar "
+            "torch tensor with a finite gradient, or to that and a dict of metrics."
         ) from error
     # Rows without a gradient, such as a group of equal rewards, then cost the backend nothing.
     mask = batch.loss_mask & slopes.any(0)
     for index, (sample, trained) in enumerate(zip(samples, batch.rows(mask), strict=True)):
         refuse_padded_logprobs(index, sample, LOGPROB_FIELDS, trained)
-    of_logprobs, *of_entropies = slopes[:, mask]
-    ones = np.ones_like(of_logprobs)
-    if np.any(of_entropies):
-        fields = {"weights": ones, "logprob_slopes": of_logprobs, "entropy_slopes": of_entropies[0]}
-        return result, replace(batch, loss_mask=mask, fields=fields), LinearEntropyLoss()
-    fields = {"weights": -of_logprobs, "importance_weights": ones}
-    return result, replace(batch, loss_mask=mask, fields=fields), LINEAR_LOSS
+    return result, *_linear(replace(batch, loss_mask=mask), dict(zip(outputs, slopes[:, mask], strict=True)))
+
+
+def _linear(batch: Batch, slopes: Columns) -> tuple[Batch, Loss]:
+    """Where only the log-probs matter, the loss is one that every backend has."""
+    ones = np.ones(batch.num_targets, np.float32)
+    if [name for name, column in slopes.items() if name == "logprobs" or column.any()] == ["logprobs"]:
+        fields = {"weights": -slopes["logprobs"], "importance_weights": ones}
+        return replace(batch, fields=fields), LINEAR_LOSS
+    fields = {f"{name}_slopes": column for name, column in slopes.items()} | {"weights": ones}
+    return replace(batch, fields=fields), LinearOutputsLoss(outputs=tuple(slopes))
 
 
 def _differentiate(
@@ -65,21 +69,21 @@ def _differentiate(
     return LossResult(loss.item(), numbers), torch.cat(slopes).view(len(columns), -1).numpy()
 
 
-def linearize_terms(loss: Loss, batch: Batch, logprobs: Floats) -> tuple[LossResult, Batch]:
-    """The same for a `Loss` that a backend cannot run, given the log-probs of the batch's targets."""
+def linearize_terms(loss: Loss, batch: Batch, outputs: Columns) -> tuple[LossResult, Batch, Loss]:
+    """The same for a `Loss` that a backend cannot run, given the outputs at the batch's targets."""
     if type(loss) is CrossEntropyLoss:  # linear already, so the base install can do it
         weights = batch.fields["weights"]
-        return LossResult(-float(weights.astype(np.float64) @ logprobs), {}), batch
+        return LossResult(-float(weights.astype(np.float64) @ outputs["logprobs"]), {}), batch, LINEAR_LOSS
     if importlib.util.find_spec("torch") is None:
         raise UnsupportedError(
             f"The backend cannot run {loss!r}, so it runs here, which needs torch. Install it."
         )
     import torch
 
-    leaf = torch.tensor(logprobs, requires_grad=True)
+    leaves = {name: torch.tensor(values, requires_grad=True) for name, values in outputs.items()}
     inputs = {name: torch.tensor(values) for name, values in batch.fields.items()}
-    total, shares = loss.totals(inputs | {"logprobs": leaf}, batch.num_targets)
-    (slopes,) = torch.autograd.grad(total, leaf)
+    total, shares = loss.totals(inputs | leaves, batch.num_targets)
+    gradients = torch.autograd.grad(total, list(leaves.values()), materialize_grads=True)
+    slopes = {name: gradient.numpy() for name, gradient in zip(leaves, gradients, strict=True)}
     metrics = {name: float(share) for name, share in shares.items()}
-    fields = {"weights": -slopes.numpy(), "importance_weights": np.ones_like(logprobs)}
-    return LossResult(metrics.pop("loss"), metrics), replace(batch, fields=fields)
+    return LossResult(metrics.pop("loss"), metrics), *_linear(batch, slopes)

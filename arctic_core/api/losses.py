@@ -7,9 +7,10 @@ loss does not need torch.
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
 
 from arctic_core.api.batch import Batch, join
@@ -40,7 +41,7 @@ class Loss(Settings):
 
     @property
     def required_fields(self) -> tuple[str, ...]:
-        """The arrays that every sample must have."""
+        """The fields and columns that every sample must have."""
         return ()
 
     @property
@@ -48,16 +49,17 @@ class Loss(Settings):
         return (*self.required_fields, *ONE_BY_DEFAULT)
 
     @property
-    def needs_entropy(self) -> bool:
-        return False
+    def required_outputs(self) -> tuple[str, ...]:
+        """What the forward pass must give."""
+        return ("logprobs",)
 
     @abstractmethod
     def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
         """Each token's loss, and each token's value of some metrics.
 
-        `inputs` has `logprobs`, `importance_weights`, the required fields and, if needed, `entropy`, all
-        of shape [tokens]. A metric whose name ends in `_loss` is aggregated as the loss is; any other is
-        averaged over the tokens.
+        `inputs` has the required outputs, the required fields and `importance_weights`, each with an entry
+        per token. A metric whose name ends in `_loss` is aggregated as the loss is; any other is averaged
+        over the tokens.
         """
 
     def totals(
@@ -85,19 +87,17 @@ class Loss(Settings):
         needed = [name for name in names if name in self.required_fields or name not in ONE_BY_DEFAULT]
         for index, sample in enumerate(samples):
             self._check_fields(index, sample, needed)
-        fields = {name: join([_at_targets(sample, name) for sample in samples], np.float32) for name in names}
+        fields = {name: _at_targets(samples, name) for name in names}
         fields["weights"] *= self._aggregation_weights(samples)
         return Batch.of(samples, fields)
 
     def _check_fields(self, index: int, sample: Sample, needed: Sequence[str]) -> None:
         for name in needed:
-            if not hasattr(sample, name):
+            if sample.column(name) is None:
+                where = f"{name}=" if name in TOKEN_FIELDS else f"columns={{{name!r}: ...}}"
                 raise InputError(
-                    f"The {self.name} loss needs {name}, and a Sample has only {', '.join(TOKEN_FIELDS)}. "
-                    "Use one of those, or write the loss as a function."
+                    f"The {self.name} loss needs {name}, and samples[{index}] has none. Set it with {where}."
                 )
-            if getattr(sample, name) is None:
-                raise InputError(f"The {self.name} loss needs {name}, and samples[{index}] has none. Set it.")
         trained = sample.loss_mask if sample.weights is None else sample.loss_mask & (sample.weights != 0)
         refuse_padded_logprobs(index, sample, needed, trained)
 
@@ -117,9 +117,15 @@ def is_loss_metric(name: str) -> bool:
     return name == "loss" or name.endswith("_loss")
 
 
-def _at_targets(sample: Sample, name: str) -> Floats:
-    values: Floats | None = getattr(sample, name)
-    return (np.ones(len(sample), np.float32) if values is None else values)[sample.loss_mask]
+def _at_targets(samples: Sequence[Sample], name: str) -> NDArray[Any]:
+    parts = [
+        (np.ones(len(sample), np.float32) if (own := sample.column(name)) is None else own)[sample.loss_mask]
+        for sample in samples
+    ]
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise InputError(f"The samples' {name} have the shapes {sorted(shapes)} per token. Give them one.")
+    are_integers = parts and all(part.dtype == np.int64 for part in parts)
+    return join(parts, np.int64 if are_integers else np.float32)
 
 
 class CrossEntropyLoss(Loss):
@@ -139,29 +145,30 @@ class LinearLoss(CrossEntropyLoss):
     aggregation: Aggregation = "token-sum"
 
 
-class LinearEntropyLoss(LinearLoss):
-    """The same for a loss that also depends on the entropies."""
+class LinearOutputsLoss(LinearLoss):
+    """The same for a loss of other outputs, with the derivative in each as the field `<output>_slopes`."""
 
-    name = "linear_entropy"
+    name = "linear_outputs"
+
+    outputs: tuple[str, ...] = ()
 
     def batch(self, samples: Sequence[Sample]) -> Batch:
         raise InputError(
-            "The linear_entropy loss only carries a loss function's derivative to the backend. "
-            "Pass the function itself, with entropy=True."
+            "The linear_outputs loss only carries a loss function's derivative to the backend. "
+            "Pass the function itself."
         )
 
     @property
     def batch_fields(self) -> tuple[str, ...]:
-        return "weights", "logprob_slopes", "entropy_slopes"
+        return "weights", *(f"{name}_slopes" for name in self.outputs)
 
     @property
-    def needs_entropy(self) -> bool:
-        return True
+    def required_outputs(self) -> tuple[str, ...]:
+        return self.outputs
 
     def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
-        return inputs["logprob_slopes"] * inputs["logprobs"] + inputs["entropy_slopes"] * inputs[
-            "entropy"
-        ], {}
+        first, *others = (inputs[f"{name}_slopes"] * inputs[name] for name in self.outputs)
+        return sum(others, first), {}
 
 
 class PPOLoss(Loss):
@@ -186,6 +193,10 @@ class PPOLoss(Loss):
     @property
     def needs_entropy(self) -> bool:
         return self.report_entropy or self.entropy_coef != 0
+
+    @property
+    def required_outputs(self) -> tuple[str, ...]:
+        return ("logprobs", "entropy") if self.needs_entropy else ("logprobs",)
 
     def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
         loss, metrics = self._policy_terms(inputs)

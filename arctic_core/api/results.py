@@ -27,8 +27,16 @@ class Generation:
 
 @dataclass(frozen=True)
 class ForwardResult:
-    logprobs: list[Floats]
-    entropies: list[Floats] | None = None
+    outputs: dict[str, list[Floats]]
+    """For each output, an array per sample, which is 0 where the sample is masked."""
+
+    @property
+    def logprobs(self) -> list[Floats]:
+        return self.outputs["logprobs"]
+
+    @property
+    def entropies(self) -> list[Floats] | None:
+        return self.outputs.get("entropy")
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,17 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from arctic_core.api.jobs import Capabilities
+from arctic_core.api.outputs import HEADS
 from arctic_core.errors import InputError
 
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
+Columns = dict[str, NDArray[Any]]
 
 TOKEN_FIELDS = ("advantages", "old_logprobs", "ref_logprobs", "importance_weights", "weights")
 LOGPROB_FIELDS = ("old_logprobs", "ref_logprobs")
+# A loss gets columns, fields and outputs in one mapping.
+TAKEN_NAMES = {"token_ids", "loss_mask", *TOKEN_FIELDS}.union(*(head.outputs for head in HEADS.values()))
 
 
 class SampleArray(np.ndarray[Any, Any]):
@@ -39,7 +43,7 @@ class SampleArray(np.ndarray[Any, Any]):
         return array[()] if array.ndim == 0 else array.view(SampleArray)
 
 
-def _as_vector(name: str, values: Any) -> NDArray[Any]:
+def _as_vector(name: str, values: Any, max_ndim: int = 1) -> NDArray[Any]:
     if isinstance(values, str | bytes):
         raise InputError(f"{name} is text ({values[:40]!r}). Tokenize it and pass the numbers.")
     if hasattr(values, "detach"):  # a torch tensor, on any device; numpy has no bfloat16
@@ -50,7 +54,7 @@ def _as_vector(name: str, values: Any) -> NDArray[Any]:
         vector = np.asarray(values)
     except ValueError:
         vector = np.asarray(None)
-    if vector.ndim != 1 or vector.dtype.kind not in "biuf":
+    if not 1 <= vector.ndim <= max_ndim or vector.dtype.kind not in "biuf":
         raise InputError(f"{name} must be a flat sequence of numbers, got {values!r:.80}.")
     return vector
 
@@ -90,7 +94,8 @@ class Sample:
 
     `loss_mask` marks the tokens to score and train on, by default all but the first. What the other
     arrays hold where it is 0 is never read. `weights` multiplies a token's whole loss;
-    `importance_weights` multiplies only the policy term of the PPO loss.
+    `importance_weights` multiplies only the policy term of the PPO loss. `columns` holds any further arrays
+    that a loss reads, each with a number or a row of numbers per token. Integers among them stay integers.
     """
 
     token_ids: Ints
@@ -100,6 +105,7 @@ class Sample:
     ref_logprobs: Floats | None
     importance_weights: Floats | None
     weights: Floats | None
+    columns: Columns
 
     def __init__(
         self,
@@ -110,18 +116,27 @@ class Sample:
         ref_logprobs: ArrayLike | None = None,
         importance_weights: ArrayLike | None = None,
         weights: ArrayLike | None = None,
+        columns: Mapping[str, ArrayLike] | Any = None,
     ) -> None:
         object.__setattr__(self, "token_ids", as_token_ids("token_ids", token_ids).view(SampleArray))
         object.__setattr__(self, "loss_mask", self._checked_mask(loss_mask).view(SampleArray))
         given = (advantages, old_logprobs, ref_logprobs, importance_weights, weights)
         for name, values in zip(TOKEN_FIELDS, given, strict=True):
             object.__setattr__(self, name, None if values is None else self._checked_field(name, values))
+        if not isinstance(columns, Mapping | None):
+            raise InputError(f"columns must map names to arrays, got {columns!r:.80}.")
+        own = {name: self._checked_column(name, values) for name, values in (columns or {}).items()}
+        object.__setattr__(self, "columns", own)
+
+    def column(self, name: str) -> NDArray[Any] | None:
+        """A field or a further column, by name."""
+        return getattr(self, name) if name in TOKEN_FIELDS else self.columns.get(name)
 
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def _aligned(self, name: str, values: ArrayLike) -> NDArray[Any]:
-        vector = _as_vector(name, values)
+    def _aligned(self, name: str, values: ArrayLike, max_ndim: int = 1) -> NDArray[Any]:
+        vector = _as_vector(name, values, max_ndim)
         if len(vector) != len(self):
             raise InputError(
                 f"{name} has {len(vector)} entries but token_ids has {len(self)}. "
@@ -142,9 +157,17 @@ class Sample:
             )
         return _frozen_copy(mask, np.bool_)
 
+    def _checked_column(self, name: str, values: ArrayLike) -> NDArray[Any]:
+        if not isinstance(name, str) or name in TAKEN_NAMES:
+            raise InputError(f"A column cannot be named {name!r}. Use text other than {sorted(TAKEN_NAMES)}.")
+        array = self._aligned(name, values, max_ndim=2)
+        return self._finite(name, _frozen_copy(array, np.int64 if array.dtype.kind in "iu" else np.float32))
+
     def _checked_field(self, name: str, values: ArrayLike) -> Floats:
-        field = _frozen_copy(self._aligned(name, values), np.float32)
-        broken = np.flatnonzero(self.loss_mask & ~np.isfinite(field))
+        return self._finite(name, _frozen_copy(self._aligned(name, values), np.float32))
+
+    def _finite(self, name: str, field: NDArray[Any]) -> NDArray[Any]:
+        broken = np.flatnonzero(self.loss_mask & ~np.isfinite(field).all(tuple(range(1, field.ndim))))
         if broken.size:
             raise InputError(
                 f"{name}[{broken[0]}] is {field[broken[0]]} on an unmasked token. "

@@ -7,19 +7,19 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from arctic_core.api.results import ForwardResult
-from arctic_core.api.samples import Floats, Sample, as_token_ids
+from arctic_core.api.samples import Sample, as_token_ids
 from arctic_core.errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 
-def score_columns(scores: ForwardResult, samples: list[Sample], entropy: bool) -> list[list[Floats]]:
-    columns = [scores.logprobs, *([scores.entropies or []] if entropy else [])]
-    if any(list(map(len, column)) != list(map(len, samples)) for column in columns):
+def given_outputs(scores: ForwardResult, samples: list[Sample], names: tuple[str, ...]) -> ForwardResult:
+    found = {name: scores.outputs.get(name, []) for name in names}
+    if any(list(map(len, rows)) != list(map(len, samples)) for rows in found.values()):
         raise InputError(
-            f"scores must come from fwd_no_grad(samples, entropy={entropy}) on the same samples."
+            f"scores must come from fwd_no_grad on the same samples, with the outputs {list(names)}."
         )
-    return columns
+    return ForwardResult(found)
 
 
 def checked_path(path: PathLike) -> str:

@@ -6,10 +6,10 @@ from typing import Any
 
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import ServerState
-from arctic_core.api.transport import Transport
 from arctic_core.client.client import ArcticRLClient
-from arctic_core.errors import ArcticError, BackendError, DeadlineError
+from arctic_core.errors import ArcticError, BackendError, DeadlineError, UnsupportedError
 from arctic_core.futures import background_loop, spawn
+from arctic_core.ops.transport import Transport
 from arctic_core.plugins import find_transport
 
 
@@ -39,9 +39,13 @@ async def _open(transport: Transport, existing: ServerState | None) -> ServerSta
             if existing is None:
                 state = await transport.create_jobs()
                 state.capabilities.require(config.features)
-                return state
-            await transport.attach(existing)
-            return existing
+            else:
+                await transport.attach(state := existing)
+            if missing := sorted(config.models.keys() - state.model_capabilities.keys()):
+                raise UnsupportedError(
+                    f"The {config.backend} backend holds no models {missing}. Leave them out."
+                )
+            return state
     except ArcticError:
         raise
     except TimeoutError:

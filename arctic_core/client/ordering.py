@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 from arctic_core.api.results import Generation
 from arctic_core.api.sampling_params import SequenceRequest
-from arctic_core.api.transport import Op, Request, Transport
 from arctic_core.errors import ArcticError, BackendError, DeadlineError, StateError
 from arctic_core.futures import OpFuture, settled, spawn
+from arctic_core.ops.definitions import Generate, Operation
+from arctic_core.ops.transport import Transport
 from arctic_core.run_events import report_activity
 
 T = TypeVar("T")
@@ -22,15 +23,6 @@ T = TypeVar("T")
 # A wave leaves once a window passes with no new call. The window is small beside one decoding step.
 GATHER_WINDOW_S = 0.002
 MAX_GATHER_WINDOWS = 50
-ACTIVITIES = {
-    Op.GENERATE: "Sampling",
-    Op.FORWARD: "Scoring",
-    Op.FORWARD_BACKWARD: "Training",
-    Op.SYNC_WEIGHTS: "Syncing the weights",
-    Op.SAVE_CHECKPOINT: "Saving",
-    Op.LOAD_CHECKPOINT: "Loading the checkpoint",
-    Op.EXPORT_HF: "Exporting",
-}
 
 
 @dataclass
@@ -90,8 +82,7 @@ class Dispatcher:
             with self._lock:
                 if self._open_wave and self._open_wave[0] is wave:
                     self._open_wave = None
-            generations: list[Generation] = await self.send(Op.GENERATE, job_id, sequences=wave.sequences)
-            return generations
+            return await self.send(job_id, Generate(wave.sequences))
 
         reply = spawn(send_wave())
         self._open_wave = wave, reply
@@ -103,13 +94,14 @@ class Dispatcher:
         with self._lock:
             self._waves.discard(reply)
 
-    async def send(self, op: Op, job_id: str, **body: Any) -> Any:
+    async def send(self, job_id: str, operation: Operation[T]) -> T:
+        op = operation.name
         if self._aborted:
             raise StateError(f"The client was shut down before {op} reached job {job_id}.")
-        if op in ACTIVITIES:
-            report_activity(ACTIVITIES[op])
+        if operation.activity:
+            report_activity(operation.activity)
         timeout_s = self._transport.config.request_timeout_s
-        delivery = asyncio.ensure_future(self._transport.send(Request(op, job_id, body)))
+        delivery = asyncio.ensure_future(self._transport.deliver(job_id, operation))
         self._in_flight.add(delivery)
         try:
             done, _ = await asyncio.wait([delivery], timeout=timeout_s)

@@ -1,6 +1,7 @@
 """What every role has: a model on a device, which can sleep and be compared with another role's."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ from arctic_core.api.jobs import Capabilities, Feature
 from arctic_core.api.sampler_engine import Fingerprint
 from arctic_core.engine.devices import release_memory
 from arctic_core.engine.distributed.shards import Shards
+from arctic_core.engine.loading import scalar_head
 from arctic_core.engine.loading.pretrained import load_tokenizer
 from arctic_core.engine.memory.offload import Offloaded
 from arctic_core.engine.model.causal_lm import CausalLM
@@ -59,7 +61,8 @@ class LoadedModel:
                 config, device, fp32_weights=not for_sampling, stays_on_host=self.shards.world_size > 1
             )
             self.tokenizer = load_tokenizer(config)
-            choose_paths(self.model, for_sampling=for_sampling)
+            with nullcontext() if config.head == "lm" else scalar_head.removed(self.model.module):
+                choose_paths(self.model, for_sampling=for_sampling)
         self.shards.shard(self.model)
 
     def capabilities(self) -> Capabilities:

@@ -1,28 +1,25 @@
-"""Runs a role's engine on a compute thread, so that callers are never blocked."""
+"""Runs a job's engine on a compute thread, so that callers are never blocked."""
 
 import os
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
 import torch
 
+from arctic_core.api.call import Call, QueuedCall, Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Role
 from arctic_core.api.sampler_engine import SamplerEngine
-from arctic_core.engine.devices import explaining_lack_of_memory, pick_device
+from arctic_core.engine.devices import explained, explaining_lack_of_memory, pick_device
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.scorer import Scorer
 from arctic_core.engine.trainer import Trainer
-from arctic_core.plugins import Sampler
-
-# Methods that need no weights, and methods in which the role's other workers take no part.
-ASLEEP_TOO = {"capabilities", "delete_checkpoint", "empty_cache", "random_state", "sleep", "tokenize"}
-ALONE = {"bucket", "delete_checkpoint"}
+from arctic_core.errors import WorkerDiedError
 
 
 @cache
@@ -39,6 +36,16 @@ def compute_thread() -> ThreadPoolExecutor:
     return _thread_of(os.getpid())
 
 
+def _set_own_threads(count: int | None) -> None:
+    """For this thread alone. PyTorch also makes it the default of later threads, which another one undoes."""
+    torch.get_num_threads()  # a thread takes that default at its first use, which would undo the setting
+    with ThreadPoolExecutor(1) as other:
+        default = other.submit(torch.get_num_threads).result()
+        if (wanted := count or default) != torch.get_num_threads():
+            torch.set_num_threads(wanted)
+            other.submit(torch.set_num_threads, default).result()
+
+
 def _drop_locals(error: BaseException | None) -> None:
     """A traceback would keep its frames' tensors for as long as anyone keeps the error."""
     while error is not None:
@@ -52,13 +59,13 @@ class Job:
         self._shards = shards or Shards()
         self._is_closed = False
 
-    def call(self, method: str, **arguments: Any) -> Future[Any]:
+    def call(self, call: Call[Any, Reply]) -> Future[Reply]:
         """The future stays pending while the op runs, so that cancelling it can stop a batch partway."""
-        future: Future[Any] = Future()
-        compute_thread().submit(self._answer, future, method, arguments)
+        future: Future[Reply] = Future()
+        compute_thread().submit(self._answer, future, call)
         return future
 
-    def _answer(self, future: Future[Any], method: str, arguments: dict[str, Any]) -> None:
+    def _answer(self, future: Future[Reply], call: Call[Any, Reply]) -> None:
         if self._is_closed:
             future.cancel()
         if future.cancelled():
@@ -67,7 +74,9 @@ class Job:
             self.engine.is_abandoned = lambda: self._is_closed or future.cancelled()
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
-                future.set_result(self._run(method, arguments))
+                with self._ready_for(call):
+                    reply = call.run(self.engine)
+                future.set_result(reply)
             except BaseException as error:
                 _drop_locals(error)
                 future.set_exception(error)
@@ -85,39 +94,48 @@ class Job:
         if isinstance(engine, Scorer):
             engine.close()
 
-    def _run(self, method: str, arguments: dict[str, Any]) -> Any:
-        with explaining_lack_of_memory(), nullcontext() if method in ALONE else self._shards.collective_op():
-            if method not in ASLEEP_TOO:
+    @contextmanager
+    def _ready_for(self, call: Call[Any, Any]) -> Iterator[None]:
+        with explaining_lack_of_memory(), self._shards.collective_op() if call.collective else nullcontext():
+            if call.needs_weights:
                 self.engine.wake()
-            return getattr(self.engine, method)(**arguments)
+            yield
 
 
 class SamplingJob(Job):
-    """Gives up the thread after each token. Any call but `generate` waits until running sequences end."""
+    """Gives up the thread after each token. Any call but a queued one waits until running sequences end."""
 
     def __init__(self, engine: SamplerEngine) -> None:
         super().__init__(engine)
-        self._backlog: deque[tuple[str, dict[str, Any], Future[Any]]] = deque()
+        self._backlog: deque[tuple[Call[Any, Any], Future[Any]]] = deque()
         self._ticking = False
+        self._started: set[Future[Any]] = set()
+        self._failure: Exception | None = None
 
-    def call(self, method: str, **arguments: Any) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._backlog.append((method, arguments, future))
+    def call(self, call: Call[Any, Reply]) -> Future[Reply]:
+        future: Future[Reply] = Future()
+        self._backlog.append((call, future))
         compute_thread().submit(self._serve)
         return future
 
     def _serve(self) -> None:
         if self._is_closed:
             while self._backlog:
-                self._backlog.popleft()[2].cancel()
+                self._backlog.popleft()[1].cancel()
             return
-        while self._backlog and (self._backlog[0][0] == "generate" or not self.engine.busy):
-            method, arguments, future = self._backlog.popleft()
-            if method != "generate":
-                self._answer(future, method, arguments)
+        if self._failure is not None:
+            self._fail_all(self._failure)
+            return
+        while self._backlog and (isinstance(self._backlog[0][0], QueuedCall) or not self.engine.busy):
+            call, future = self._backlog.popleft()
+            if not isinstance(call, QueuedCall):
+                self._answer(future, call)
                 continue
             try:
-                self._run("submit", arguments | {"future": future})
+                with self._ready_for(call):
+                    call.start(self.engine, future)
+                self._started.add(future)
+                future.add_done_callback(self._started.discard)
             except Exception as error:
                 if not future.cancelled():
                     future.set_exception(error)
@@ -126,27 +144,38 @@ class SamplingJob(Job):
             compute_thread().submit(self._tick)
 
     def _tick(self) -> None:
-        if not self._is_closed:
-            self.engine.tick()
+        try:
+            if not self._is_closed:
+                self.engine.tick()
+        except Exception as error:  # nothing tells what state that has left it in
+            cause = f"{type(error).__name__}: {explained(error)}"
+            self._failure = WorkerDiedError(
+                f"The sampler failed with {cause}. Save a checkpoint, and load it in a new client.",
+                Role.SAMPLING,
+            )
         self._ticking = False
         self._serve()
+
+    def _fail_all(self, error: Exception) -> None:
+        waiting = [self._backlog.popleft()[1] for _ in range(len(self._backlog))]
+        for future in (*self._started.copy(), *waiting):
+            with suppress(InvalidStateError):
+                future.set_exception(error)
 
 
 def start_job(
     role: Role,
     config: ArcticRLClientConfig,
     slot: int,
-    sampler: Sampler,
+    create_sampler: Callable[[ArcticRLClientConfig, torch.device], SamplerEngine],
     join_workers: Callable[[torch.device], Shards] | None = None,
 ) -> Future[Job]:
     @explaining_lack_of_memory()
     def build() -> Job:
-        if config.cpu_threads:
-            torch.get_num_threads()  # PyTorch's lazy per-thread start would otherwise undo the next line
-            torch.set_num_threads(config.cpu_threads)
+        _set_own_threads(config.cpu_threads)
         device = pick_device(config, slot)
         if role is Role.SAMPLING:
-            return SamplingJob(sampler.create(config, device))
+            return SamplingJob(create_sampler(config, device))
         shards = join_workers(device) if join_workers else None
         if role is Role.TRAINING:
             return Job(Trainer(config, device, shards), shards)

@@ -1,4 +1,4 @@
-"""Log-probs of a batch's targets, with logits made a bounded chunk at a time."""
+"""The outputs at a batch's targets, with logits made a bounded chunk at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.batch import Batch
-from arctic_core.api.samples import Floats, Ints
+from arctic_core.api.outputs import HEADS
+from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.loaded_model import LoadedModel
 from arctic_core.errors import StateError
 
@@ -41,7 +42,7 @@ class Chunk:
 
 
 class Scorer(LoadedModel):
-    """By itself, the frozen reference model."""
+    """By itself, a frozen model such as the reference."""
 
     is_abandoned: Callable[[], bool] = bool
     """Whether nobody waits any longer for the op that is running."""
@@ -55,17 +56,19 @@ class Scorer(LoadedModel):
         torch.cuda.empty_cache()
 
     @torch.no_grad()
-    def forward(self, batch: Batch, temperature: float, entropy: bool) -> tuple[Floats, Floats | None]:
-        """Each target's log-prob and, if asked, the entropy of the distribution that predicts it."""
-        scores = torch.zeros(2, batch.num_targets, device=self.model.device)
+    def forward(self, batch: Batch, temperature: float, outputs: tuple[str, ...]) -> Columns:
+        scores = torch.zeros(len(outputs), batch.num_targets, device=self.model.device)
         for _, states, chunks in self._passes(batch):
             for chunk in chunks:
-                scored = self._score(states[chunk.states], chunk, temperature, entropy)
-                scores[: len(scored), self.model.on_device(chunk.targets)] = torch.stack(
-                    list(scored.values())
+                scored = self._score(states[chunk.states], chunk, temperature, outputs)
+                scores[:, self.model.on_device(chunk.targets)] = torch.stack(
+                    [scored[name] for name in outputs]
                 )
-        logprobs, entropies = scores.cpu().numpy()
-        return logprobs, entropies if entropy else None
+        return dict(zip(outputs, scores.cpu().numpy(), strict=True))
+
+    @property
+    def _shift(self) -> int:
+        return HEADS[self.config.head].shift
 
     def _passes(self, batch: Batch) -> Iterator[tuple[MicroBatch, Tensor, list[Chunk]]]:
         """Each micro-batch's forward pass. A worker with fewer than another makes up for it with fillers."""
@@ -85,9 +88,9 @@ class Scorer(LoadedModel):
             if mask.any():
                 positions.append(np.flatnonzero(mask))
                 lengths.append(len(token_ids))
-                # Tokens from the last target on predict nothing, but they do count for LongRoPE.
+                # Later tokens change no output, but they do count for LongRoPE.
                 whole = self.model.past_rope_switch(len(token_ids))
-                rows.append(token_ids if whole else token_ids[: positions[-1][-1]])
+                rows.append(token_ids if whole else token_ids[: positions[-1][-1] + 1 - self._shift])
         labels = batch.token_ids[batch.loss_mask]
         bounds = np.cumsum([0, *map(len, positions)])
         for indices in self.model.micro_batches(rows, lengths):
@@ -107,11 +110,12 @@ class Scorer(LoadedModel):
             return hidden[:0], []
         # The one shift: the state at a position predicts the token at the next.
         sources = np.concatenate(
-            [path[at - 1] for path, at in zip(paths, micro_batch.positions, strict=True)]
+            [path[at - self._shift] for path, at in zip(paths, micro_batch.positions, strict=True)]
         )
         needed, state_of_target = np.unique(sources, return_inverse=True)
         order = np.argsort(state_of_target, kind="stable")
-        num_chunks = -(-len(needed) * self.model.vocab_size // LOGITS_PER_CHUNK[self.model.device.type])
+        width = self.model.vocab_size if self.config.head == "lm" else 1
+        num_chunks = -(-len(needed) * width // LOGITS_PER_CHUNK[self.model.device.type])
         size = -(-len(needed) // num_chunks)
         starts = range(0, len(needed), size)
         members = np.split(order, np.searchsorted(state_of_target[order], starts[1:]))
@@ -126,12 +130,16 @@ class Scorer(LoadedModel):
         ]
         return hidden.index_select(0, self.model.on_device(needed)), chunks
 
-    def _score(self, states: Tensor, chunk: Chunk, temperature: float, entropy: bool) -> dict[str, Tensor]:
+    def _score(
+        self, states: Tensor, chunk: Chunk, temperature: float, outputs: tuple[str, ...]
+    ) -> dict[str, Tensor]:
         logits = self.model.logits(states)
+        if self.config.head != "lm":
+            return dict.fromkeys(outputs, logits[chunk.state_of_target, 0])
         distributions = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
         del logits
         scored = {"logprobs": distributions[chunk.state_of_target, chunk.labels]}
-        if entropy:
+        if "entropy" in outputs:
             finite = distributions.clamp(min=torch.finfo(distributions.dtype).min)  # 0 x -inf is NaN
             scored["entropy"] = -torch.linalg.vecdot(finite.exp(), finite)[chunk.state_of_target]
         return scored

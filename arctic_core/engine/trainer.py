@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from safetensors import SafetensorError
@@ -14,10 +14,9 @@ from arctic_core.api.config import ArcticRLClientConfig, OptimizerConfig
 from arctic_core.api.losses import Loss
 from arctic_core.api.results import CheckpointResult, LossResult, StepResult
 from arctic_core.api.sampler_engine import Shapes, WeightPiece, differences
-from arctic_core.api.samples import Floats, Ints
+from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.checkpoint.export import export
 from arctic_core.engine.checkpoint.store import CheckpointStore, SavedCheckpoint
-from arctic_core.engine.distributed import buckets
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loaded_model import total_norm
 from arctic_core.engine.loading.lora import adapter_off
@@ -27,6 +26,13 @@ from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import CheckpointError, StateError
 
 ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+
+
+class Weights(TypedDict):
+    shapes: Shapes
+    pieces: list[WeightPiece]
+    """This rank's rows. They are live: the next step changes them."""
+    version: int
 
 
 def _blank_moments(parameter: Tensor) -> dict[str, Tensor]:
@@ -41,7 +47,7 @@ class Trainer(Scorer):
         super().__init__(config, device, shards)
         enable_recomputation(self.model)
         may_keep = self.shards.world_size == 1 and config.activation_checkpointing is not True
-        self._kept = ActivationCache(self.model, allowed=may_keep)
+        self._activations = ActivationCache(self.model, allowed=may_keep)
         self._is_reference = False
         self.global_step = 0
         self._parameters: dict[str, Any] = {
@@ -51,26 +57,27 @@ class Trainer(Scorer):
         }
         self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
         self._store = CheckpointStore(config, self.shards)
-        self._outgoing: tuple[list[list[WeightPiece]], Mapping[str, str]] = [], {}
+        self.outbox: Any = None
+        """What a weight transfer has laid out for the sampler to fetch."""
         self._has_gradient = False
         # The client also tracks this, but cannot know of a failure in another attached client.
         self._gradient_is_partial = False
 
-    def forward_without_adapter(self, **arguments: Any) -> tuple[Floats, Floats | None]:
+    def forward_without_adapter(self, batch: Batch, temperature: float, outputs: tuple[str, ...]) -> Columns:
         self._is_reference = True
         try:
             with adapter_off(self.model.module):
-                return self.forward(**arguments)
+                return self.forward(batch, temperature, outputs)
         finally:
             self._is_reference = False
 
     def _hidden_states(self, rows: list[Ints]) -> tuple[Tensor, list[Ints]]:
         if torch.is_grad_enabled():
-            return self._kept.take(rows) or super()._hidden_states(rows)
-        if self._is_reference or not self._kept.should_keep(rows):
+            return self._activations.take(rows) or super()._hidden_states(rows)
+        if self._is_reference or not self._activations.should_keep(rows):
             return super()._hidden_states(rows)
         with torch.enable_grad():
-            self._kept.keep(rows, states := super()._hidden_states(rows))
+            self._activations.keep(rows, states := super()._hidden_states(rows))
         return states
 
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
@@ -87,7 +94,7 @@ class Trainer(Scorer):
         fields = {name: self.model.on_device(values) for name, values in batch.fields.items()}
         sums: defaultdict[str, Tensor] = defaultdict(lambda: self.model.on_device(0.0).double())
         num_tokens = 0
-        self._kept.narrow_to(each.rows for each in self._micro_batches(batch))
+        self._activations.narrow_to(each.rows for each in self._micro_batches(batch))
         for micro_batch, states, chunks in self._passes(batch):
             state_gradients: list[Any] = [states.detach()[:0]]
             for chunk in chunks:
@@ -95,7 +102,7 @@ class Trainer(Scorer):
                 own_states = states[chunk.states].detach().requires_grad_()
                 targets = self.model.on_device(chunk.targets)
                 inputs = {name: values[targets] for name, values in fields.items()}
-                inputs |= self._score(own_states, chunk, temperature, loss.needs_entropy)
+                inputs |= self._score(own_states, chunk, temperature, loss.required_outputs)
                 total, shares = loss.totals(inputs, batch.num_targets)
                 total.backward()
                 state_gradients.append(own_states.grad)
@@ -111,7 +118,7 @@ class Trainer(Scorer):
         # Buffers that are freed and made again amid activations fragment the heap.
         self._optimizer.zero_grad(set_to_none=False)
         self._has_gradient = self._gradient_is_partial = False
-        self._kept.end_step()
+        self._activations.end_step()
 
     def step(self, learning_rate: float | None, optimizer: OptimizerConfig | None = None) -> StepResult:
         if self._gradient_is_partial:
@@ -158,7 +165,7 @@ class Trainer(Scorer):
         ]
 
     def empty_cache(self) -> None:
-        self._kept.clear()
+        self._activations.clear()
         if not self._has_gradient:
             self._optimizer.zero_grad(set_to_none=True)
         super().empty_cache()
@@ -166,21 +173,11 @@ class Trainer(Scorer):
     def _shapes(self) -> Shapes:
         return {name: tuple(tensor.shape) for name, tensor in self.model.tensors().items()}
 
-    def weights(self) -> dict[str, Any]:
-        """The arguments of a sampler's `sync`. The pieces are live: the next step changes them."""
+    def weights(self) -> Weights:
         if self.config.colocate:  # the sampler's turn on this device is next
             self.empty_cache()
         pieces = self.shards.pieces(self.model.tensors())
         return {"shapes": self._shapes(), "pieces": pieces, "version": self.global_step}
-
-    def plan_sync(self, dtypes: Mapping[str, str] | None) -> tuple[Shapes, int, int]:
-        """The same for a sampler in another process, with the number of buckets to fetch."""
-        self._outgoing = (buckets.plan(self.weights()["pieces"]), dtypes) if dtypes else ([], {})
-        return self._shapes(), self.global_step, len(self._outgoing[0])
-
-    def bucket(self, index: int, slot: tuple[str, int] | None) -> buckets.Packed:
-        planned, dtypes = self._outgoing
-        return buckets.pack(planned[index], dtypes, slot)
 
     def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         return {

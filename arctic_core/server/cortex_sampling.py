@@ -11,8 +11,8 @@ import numpy as np
 from arctic_core.api.batch import Batch
 from arctic_core.api.samples import Sample
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, sequence_requests
-from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
+from arctic_core.ops.definitions import Forward, Generate
 from arctic_core.server.job_registry import RunningSubJob
 from arctic_core.wire.cortex import VLLM_KEYS
 from arctic_core.wire.frames import Lazy
@@ -73,8 +73,8 @@ def _prompt(token_ids: Any, options: Mapping[str, Any], sampler: RunningSubJob) 
 
 
 async def generate(prompts: list[Prompt], sampler: RunningSubJob) -> list[dict[str, Any]]:
-    replies = await sampler.send(Op.GENERATE, sequences=[prompt.request for prompt in prompts])
-    results = [
+    replies = await sampler.send(Generate([prompt.request for prompt in prompts]))
+    results: list[dict[str, Any]] = [
         {"text": reply.text or "", "token_ids": reply.token_ids, "finish_reason": reply.finish_reason}
         for reply in replies
     ]
@@ -86,7 +86,7 @@ async def generate(prompts: list[Prompt], sampler: RunningSubJob) -> list[dict[s
             )
     if scored := [index for index, prompt in enumerate(prompts) if prompt.wants("prompt_logprobs")]:
         batch = await asyncio.to_thread(Batch.of, [Sample(prompts[index].request.prompt) for index in scored])
-        logprobs, _ = await sampler.send(Op.FORWARD, batch=batch, temperature=1.0, entropy=False)
-        for index, row in zip(scored, batch.spread(logprobs), strict=True):
+        scores = await sampler.send(Forward(batch, 1.0, ("logprobs",)))
+        for index, row in zip(scored, batch.spread(scores["logprobs"]), strict=True):
             results[index]["prompt_logprobs"] = [None, *_entries(prompts[index].request.prompt[1:], row[1:])]
     return results

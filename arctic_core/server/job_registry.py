@@ -8,10 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from arctic_core.api.call import Reply
 from arctic_core.api.jobs import Capabilities, Role
-from arctic_core.api.transport import Op, Request
 from arctic_core.errors import CheckpointError
 from arctic_core.folders import ADAPTER_CONFIG
+from arctic_core.ops import definitions as ops
 from arctic_core.server.job_config import ROLES, EnginePlan, JobSpec, SubJob, TrainingBlock, plan_engines
 from arctic_core.server.options import HttpError, ServerOptions
 from arctic_core.server.request_table import RequestTable, error_fields
@@ -40,8 +41,8 @@ class RunningSubJob:
     def role(self) -> Role:
         return ROLES[self.spec.job_type]
 
-    async def send(self, op: Op, **body: Any) -> Any:
-        return await self.engine.send(Request(op, self.engine.jobs.require(self.role), body))
+    async def send(self, op: ops.Operation[Reply]) -> Reply:
+        return await self.engine.deliver(self.engine.jobs.require(self.role), op)
 
 
 def _nest_adapter(export: Path) -> None:
@@ -162,8 +163,8 @@ class Job:
     async def save(self, trainer: RunningSubJob, kind: str, label: str | None) -> dict[str, Any]:
         checkpoint_id = f"cp_{uuid.uuid4()}"
         folder = str(self.storage.checkpoint_files(self.id, checkpoint_id))
-        op, body = (Op.SAVE_CHECKPOINT, {}) if kind == "resumable" else (Op.EXPORT_HF, {"adapter_only": True})
-        writing = asyncio.ensure_future(trainer.send(op, path=folder, **body))
+        op = ops.SaveCheckpoint(folder) if kind == "resumable" else ops.ExportHf(folder, adapter_only=True)
+        writing = asyncio.ensure_future(trainer.send(op))
         try:
             saved = await asyncio.shield(writing)
             if self.options.cortex_only:
@@ -217,12 +218,10 @@ class Job:
                     "created with load_optimizer_states false."
                 )
             loaded = await trainer.engine.load_trainer_only(
-                path, weights_only=not block.load_optimizer_states
+                ops.LoadCheckpoint(path, not block.load_optimizer_states)
             )
         else:
-            loaded = await trainer.send(
-                Op.LOAD_CHECKPOINT, path=path, weights_only=bool(own_options["weights_only"])
-            )
+            loaded = await trainer.send(ops.LoadCheckpoint(path, bool(own_options["weights_only"])))
         return {"job_id": self.id, "checkpoint_id": checkpoint_id, "global_steps": loaded.global_step}
 
 

@@ -8,9 +8,11 @@ from typing import Any
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.jobs import Role
+from arctic_core.api.outputs import checked_outputs
 from arctic_core.api.samples import checked_learning_rate
-from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
+from arctic_core.ops import definitions as ops
+from arctic_core.ops.definitions import Op
 from arctic_core.server import cortex_sampling, cortex_training
 from arctic_core.server.job_registry import ACTIVE, Job, RunningSubJob
 from arctic_core.server.options import HttpError
@@ -22,14 +24,6 @@ Run = Callable[[Work], Awaitable[Any]]
 MAX_LABEL_LENGTH = 128
 # Any other op that has begun cannot be stopped, and must not be reported as if it had been.
 STOPPABLE = {"generate-stream", Op.GENERATE, Op.FORWARD, Op.FORWARD_BACKWARD}
-ANY_ROLE = {Op.FORWARD, Op.EMPTY_CACHE, Op.SLEEP, Op.WAKE}
-# The ops that take a path are left out: they have routes of their own, which name checkpoints by id.
-NATIVE_OPS = {
-    Role.TRAINING: ANY_ROLE
-    | {Op.FORWARD_BACKWARD, Op.STEP, Op.DISCARD_GRADIENTS, Op.SYNC_WEIGHTS, Op.WEIGHT_NORM},
-    Role.SAMPLING: ANY_ROLE | {Op.GENERATE},
-    Role.LOG_PROB: ANY_ROLE,
-}
 
 
 def _finite(value: float) -> float | str:
@@ -49,7 +43,7 @@ async def forward_backward(job: Job, payload: Mapping[str, Any], sub_job_id: str
     batch, loss = cortex_training.training_batch(payload, rows, trainer.spec.block.n_gpus)
 
     async def run(_: Work) -> Framed:
-        result = await trainer.send(Op.FORWARD_BACKWARD, batch=batch, loss=loss, temperature=rows.temperature)
+        result = await trainer.send(ops.ForwardBackward(batch, loss, rows.temperature))
         job.last_loss = result.loss if math.isfinite(result.loss) else None
         metrics = {name: value for name, value in result.metrics.items() if not name.startswith("num_")}
         return Framed(
@@ -65,8 +59,8 @@ async def forward(job: Job, payload: Mapping[str, Any], sub_job_id: str | None) 
     batch = Batch.of(rows.samples(rows.labelled, {}))
 
     async def run(_: Work) -> Framed:
-        logprobs, _ = await trainer.send(Op.FORWARD, batch=batch, temperature=rows.temperature, entropy=False)
-        return Framed({"job_id": job.id, "logprobs": rows.pad(logprobs)})
+        scores = await trainer.send(ops.Forward(batch, rows.temperature, ("logprobs",)))
+        return Framed({"job_id": job.id, "logprobs": rows.pad(scores["logprobs"])})
 
     return run
 
@@ -102,14 +96,17 @@ async def generate_stream(job: Job, payload: Mapping[str, Any], sub_job_id: str 
 
 async def arctic(job: Job, payload: Mapping[str, Any], _: str | None) -> Run:
     target, op = job.target(None, str(payload["sub_job_id"])), Op(payload["op"])
-    if op not in NATIVE_OPS[target.role]:
+    if target.role not in ops.OPERATIONS[op].roles:
         raise InputError(f"A {target.role} job does not take {op} on this route.")
     if op in (Op.SYNC_WEIGHTS, Op.WEIGHT_NORM):
         target.engine.jobs.require(Role.SAMPLING, op)
-    body = native.unpack_body(op, payload["body"], target.capabilities)
+    operation = native.unpack_body(op, payload["body"], target.capabilities)
+    if isinstance(operation, ops.Forward | ops.ForwardBackward):
+        wanted = operation.outputs if isinstance(operation, ops.Forward) else operation.loss.required_outputs
+        checked_outputs(wanted, target.engine.config.head)
 
     async def run(_: Work) -> Framed:
-        return Framed({"value": native.pack_result(op, await target.send(op, **body))})
+        return Framed({"value": native.pack_result(op, await target.send(operation))})
 
     return run
 
@@ -118,7 +115,7 @@ def step(job: Job, body: Mapping[str, Any]) -> Run:
     trainer, rate = job.target("training"), checked_learning_rate(body.get("learning_rate"))
 
     async def run(_: Work) -> dict[str, Any]:
-        result = await trainer.send(Op.STEP, learning_rate=rate)
+        result = await trainer.send(ops.Step(rate))
         metrics = {"grad_norm": _finite(result.grad_norm), "update_successful": not result.skipped}
         return {"global_steps": result.global_step, "last_lr": result.learning_rate, "metrics": metrics}
 
@@ -156,7 +153,7 @@ def _weight_sync(job: Job, payload: Mapping[str, Any]) -> Run:
         raise InputError(f"This trainer syncs with weight_format {' or '.join(map(repr, formats))}.")
 
     async def run(_: Work) -> dict[str, Any]:
-        await trainer.send(Op.SYNC_WEIGHTS)
+        await trainer.send(ops.SyncWeights())
         return {"job_id": job.id, "status": "ok"}
 
     return run

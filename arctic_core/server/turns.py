@@ -5,7 +5,7 @@ seen. A sender that is merely behind learns the count from the refusal and sends
 abandoned request again, so it never runs.
 """
 
-from arctic_core.api.transport import Op
+from arctic_core.ops.definitions import Op
 from arctic_core.server.options import HttpError
 from arctic_core.wire.native import OUT_OF_TURN
 

@@ -1,1 +1,1 @@
-"""Transports deliver requests to jobs and know no RL."""
+"""Transports deliver the client's ops to jobs."""

@@ -5,24 +5,31 @@ import importlib.util
 import os
 import uuid
 from abc import abstractmethod
+from collections import defaultdict
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
-from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.api.jobs import Capabilities, JobHandles, Role, ServerState
+from arctic_core.api.call import Call, Reply
+from arctic_core.api.config import ArcticRLClientConfig, JobConfig, ModelConfig
+from arctic_core.api.jobs import SAMPLER_FEATURES, Capabilities, Feature, JobHandles, Role, ServerState
 from arctic_core.api.results import CheckpointResult, SyncResult, WeightNorms
-from arctic_core.api.transport import Op, Request, Transport
+from arctic_core.api.samples import Columns
 from arctic_core.errors import CheckpointError, ConfigError, StateError, WorkerDiedError
+from arctic_core.ops import definitions as ops
+from arctic_core.ops import worker_calls as calls
+from arctic_core.ops.transport import Transport
 from arctic_core.plugins import find_sampler
 from arctic_core.run_events import report_activity
 
+WithModel = TypeVar("WithModel", ArcticRLClientConfig, ModelConfig)
+
 
 class OnPremTransport(Transport):
-    ops = frozenset(Op)
     required_modules: ClassVar[tuple[str, ...]] = ("torch", "transformers", "psutil")
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
-        modules = (*self.required_modules, *(["peft"] if config.lora else []))
+        has_lora = any(job.config.lora for job in config.jobs.values())
+        modules = (*self.required_modules, *["peft"] * has_lora)
         if missing := [name for name in modules if importlib.util.find_spec(name) is None]:
             raise ConfigError(f"backend='onprem' needs {', '.join(missing)}. Install arctic-plugins[onprem].")
         if config.backend_options:
@@ -30,70 +37,73 @@ class OnPremTransport(Transport):
                 f"backend='onprem' takes no backend_options, got {sorted(config.backend_options)}."
             )
         self._sampler = find_sampler(config.sampler)
-        # Workers do not share the caller's working directory.
-        if config.lora and config.lora.adapter_path:
-            config = config.replace(lora=config.lora.replace(adapter_path=_located(config.lora.adapter_path)))
-        checkpoints = os.path.abspath(_local(config.checkpoint_path or "checkpoints"))
-        super().__init__(config.replace(model_name=_located(config.model_name), checkpoint_path=checkpoints))
+        config = _located(config).replace(
+            models={name: _located(model) for name, model in config.models.items()},
+            checkpoint_path=os.path.abspath(_local(config.checkpoint_path or "checkpoints")),
+        )
+        super().__init__(config)
+        self._hosted: dict[str, JobConfig] = config.jobs
+        """The jobs with a model of their own. LoRA's reference is the trainer with its adapter off."""
+        if config.lora and config.training_gpus:
+            self._hosted.pop(Role.LOG_PROB, None)
         self.jobs = JobHandles()
-        self._owned: list[Role] = []
-        # Held from the start to the end of each training op, so that a sync or save sees one version.
-        self._training_lock = asyncio.Lock()
+        self._owned: list[str] = []
+        # Held from the start to the end of each of a trainer's ops, so that a sync or save sees one version.
+        self._training_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     @abstractmethod
     async def _prepare(self) -> dict[str, str]:
         """Get ready to start jobs, and return their address."""
 
     @abstractmethod
-    async def _start(self, role: Role) -> None: ...
+    async def _start(self, job: str) -> None: ...
 
     @abstractmethod
-    async def _stop(self, role: Role) -> None:
+    async def _stop(self, job: str) -> None:
         """Also called for a job whose start failed."""
 
     @abstractmethod
-    async def _call(self, role: Role, method: str, **arguments: Any) -> Any: ...
+    async def _call(self, job: str, call: Call[Any, Reply]) -> Reply: ...
 
     @abstractmethod
     async def _transfer_weights(self) -> int:
-        """Copy the trainer's weights to the sampler, and return their version."""
-
-    @property
-    def _hosted_roles(self) -> list[Role]:
-        """The roles with a model of their own. LoRA's reference is the trainer with its adapter off."""
-        borrows = self.config.lora and self.config.training_gpus
-        return [role for role in self.config.roles if not (borrows and role is Role.LOG_PROB)]
+        """Run a `WeightTransfer` from the policy's trainer to the sampler."""
 
     async def preflight(self) -> str:
         def check() -> str:
             from arctic_core.engine.devices import pick_device
             from arctic_core.engine.loading import pretrained
 
-            pretrained.max_seq_len(self.config, pretrained.load_architecture(self.config).get_text_config())
-            devices = {str(pick_device(self.config, slot)) for slot in range(len(self._hosted_roles))}
+            for config in {job.config.model_name: job.config for job in self._hosted.values()}.values():
+                pretrained.max_seq_len(config, pretrained.load_architecture(config).get_text_config())
+            devices = {str(pick_device(self.config, slot)) for slot in range(len(self._hosted))}
             return f"the model is there, and would run on {', '.join(sorted(devices))}"
 
         return await asyncio.to_thread(check)
 
     async def create_jobs(self) -> ServerState:
         suffix = uuid.uuid4().hex[:12]
-        self.jobs = JobHandles(**{role: f"{role}-{suffix}" for role in self.config.roles})
+        self.jobs = JobHandles.of({job: f"{job}-{suffix}" for job in self.config.jobs})
         address = await self._prepare()
         report_activity(f"Loading {self.config.model_name}", is_startup=True)
-        for role in self._hosted_roles:
-            self._owned.append(role)
-            await self._start(role)
-        found = [await self._ready(role) for role in self._owned]
-        capabilities = found[0].replace(
-            shares_prompts=all(each.shares_prompts for each in found),
-            features=frozenset.intersection(*(each.features for each in found)),
+        for job in self._hosted:
+            self._owned.append(job)
+            await self._start(job)
+        found = {job: await self._ready(job) for job in self._owned}
+        of_models = {name: found.pop(name) for name in self.config.models}
+        # Our trainer has every feature, and a plugin's sampler speaks only for sampling.
+        lacking = SAMPLER_FEATURES - found[Role.SAMPLING].features if Role.SAMPLING in found else set()
+        capabilities = next(iter(found.values())).replace(
+            shares_prompts=all(each.shares_prompts for each in found.values()),
+            features=set(Feature) - lacking,
         )
-        return ServerState(jobs=self.jobs, capabilities=capabilities, address=address)
+        return ServerState(
+            jobs=self.jobs, capabilities=capabilities, address=address, model_capabilities=of_models
+        )
 
-    async def _ready(self, role: Role) -> Capabilities:
+    async def _ready(self, job: str) -> Capabilities:
         """Wait for a job that `_start` left loading."""
-        capabilities: Capabilities = await self._call(role, "capabilities")
-        return capabilities
+        return await self._call(job, calls.GetCapabilities())
 
     def _address(self, state: ServerState, key: str) -> str:
         if key not in state.address:
@@ -107,68 +117,80 @@ class OnPremTransport(Transport):
         while self._owned:
             await self._stop(self._owned.pop())
 
-    async def send(self, request: Request) -> Any:
-        role = next((role for role in Role if self.jobs.get(role) == request.job_id), None)
-        if role is None:
-            raise StateError(
-                f"There is no job {request.job_id!r} here. Attach with a fresh reconnect_config()."
-            )
-        if role not in self._hosted_roles:
-            if request.op is not Op.FORWARD:
-                return None
-            return await self._call(Role.TRAINING, "forward_without_adapter", **request.body)
-        if role is not Role.TRAINING:
-            return await self._call(role, request.op, **request.body)
-        if path := request.body.get("path"):
-            _local(path)
-        async with self._training_lock:
-            match request.op:
-                case Op.SYNC_WEIGHTS:
-                    return SyncResult(await self._transfer_weights())
-                case Op.WEIGHT_NORM:
-                    return await self._compare_weights()
-                case Op.SAVE_CHECKPOINT:
-                    state = await self._sampler_state()
-                    return await self._call(role, request.op, sampler_state=state, **request.body)
-                case Op.LOAD_CHECKPOINT:
-                    return await self._load(request)
-            return await self._call(role, request.op, **request.body)
+    def _job_of(self, job_id: str) -> str:
+        for job, known in self.jobs.by_name.items():
+            if known == job_id:
+                return job
+        raise StateError(f"There is no job {job_id!r} here. Attach with a fresh reconnect_config().")
 
-    async def _sampler_state(self) -> Any:
-        with suppress(WorkerDiedError):  # the weights can still be saved
-            return await self._call(Role.SAMPLING, "random_state") if self.jobs.sampling else None
-        return None
+    async def send(self, request: ops.Request) -> Any:
+        job = self._job_of(request.job_id)
+        if job not in self._hosted and request.op is not ops.Op.FORWARD:
+            return None
+        if job not in self._hosted or self._hosted[job].role is not Role.TRAINING:
+            return await super().send(request)
+        _local(request.body.get("path") or "")
+        async with self._training_locks[job]:
+            return await super().send(request)
 
-    async def tokenize(self, texts: list[str]) -> list[list[int]]:
-        return list(await self._call(Role.SAMPLING, "tokenize", texts=texts))
+    async def _on_workers(self, job_id: str, op: Call[Any, Reply]) -> Reply:
+        return await self._call(self._job_of(job_id), op)
 
-    async def load_trainer_only(self, path: str, *, weights_only: bool) -> CheckpointResult:
-        """A load as Cortex does it, which leaves the sampler behind."""
-        async with self._training_lock:
-            loaded: tuple[CheckpointResult, Any] = await self._call(
-                Role.TRAINING, Op.LOAD_CHECKPOINT, path=path, weights_only=weights_only
-            )
-        return loaded[0]
+    generate = forward_backward = step = discard_gradients = _on_workers
+    delete_checkpoint = export_hf = empty_cache = sleep = wake = _on_workers
 
-    async def _compare_weights(self) -> WeightNorms:
-        sampling_norm, sampled = await self._call(Role.SAMPLING, "fingerprint")
+    async def forward(self, job_id: str, op: ops.Forward) -> Columns:
+        if self._job_of(job_id) in self._hosted:
+            return await self._on_workers(job_id, op)
+        return await self._call(
+            Role.TRAINING, calls.ForwardWithoutAdapter(op.batch, op.temperature, op.outputs)
+        )
+
+    async def sync_weights(self, job_id: str, op: ops.SyncWeights) -> SyncResult:
+        return SyncResult(await self._transfer_weights())
+
+    async def weight_norm(self, job_id: str, op: ops.WeightNorm) -> WeightNorms:
+        sampling_norm, sampled = await self._call(Role.SAMPLING, calls.SamplerFingerprint())
         dtypes = {name: dtype for name, (dtype, _) in sampled.items()}
-        training_norm, trained = await self._call(Role.TRAINING, "fingerprint", dtypes=dtypes)
+        training_norm, trained = await self._call(Role.TRAINING, calls.TrainerFingerprint(dtypes))
         mismatched = [name for name in trained | sampled if trained.get(name) != sampled.get(name)]
         return WeightNorms(training_norm, sampling_norm, mismatched)
 
-    async def _load(self, request: Request) -> CheckpointResult:
-        loaded: tuple[CheckpointResult, Any] = await self._call(Role.TRAINING, request.op, **request.body)
-        result, sampler_state = loaded
-        if self.jobs.sampling:
+    def _has_sampler(self, job_id: str) -> bool:
+        return job_id == self.jobs.training and self.jobs.sampling is not None
+
+    async def save_checkpoint(self, job_id: str, op: ops.SaveCheckpoint) -> CheckpointResult:
+        sampler_state = None
+        if self._has_sampler(job_id):
+            with suppress(WorkerDiedError):  # the weights can still be saved
+                sampler_state = await self._call(Role.SAMPLING, calls.GetRandomState())
+        return await self._on_workers(job_id, calls.WriteCheckpoint(op.path, sampler_state))
+
+    async def load_checkpoint(self, job_id: str, op: ops.LoadCheckpoint) -> CheckpointResult:
+        result, sampler_state = await self._on_workers(job_id, calls.ReadCheckpoint(op))
+        if self._has_sampler(job_id):
             await self._transfer_weights()
             if sampler_state is not None:
-                await self._call(Role.SAMPLING, "set_random_state", state=sampler_state)
+                await self._call(Role.SAMPLING, calls.SetRandomState(sampler_state))
         return result
 
+    async def load_trainer_only(self, op: ops.LoadCheckpoint) -> CheckpointResult:
+        """A load as Cortex does it, which leaves the sampler behind."""
+        async with self._training_locks[Role.TRAINING]:
+            return (await self._call(Role.TRAINING, calls.ReadCheckpoint(op)))[0]
 
-def _located(name: str) -> str:
-    return os.path.abspath(name) if os.path.isdir(name) else name
+    async def tokenize(self, texts: list[str]) -> list[list[int]]:
+        return await self._call(Role.SAMPLING, calls.Tokenize(texts))
+
+
+def _located(settings: WithModel) -> WithModel:
+    """With absolute folders, because workers do not share the caller's working directory."""
+
+    def absolute(name: str | None) -> str | None:
+        return os.path.abspath(name) if name and os.path.isdir(name) else name
+
+    lora = settings.lora and settings.lora.replace(adapter_path=absolute(settings.lora.adapter_path))
+    return settings.replace(model_name=absolute(settings.model_name), lora=lora)
 
 
 def _local(path: str) -> str:

@@ -3,8 +3,8 @@
 A batch travels ragged, with each shared prefix once and runs of equal values once.
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, fields, is_dataclass, replace
 from itertools import chain
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from arctic_core.api.batch import Batch, join
 from arctic_core.api.config import OptimizerConfig
 from arctic_core.api.jobs import Capabilities
-from arctic_core.api.results import Generation, LossResult, StepResult, SyncResult, WeightNorms
+from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import (
     Ints,
@@ -24,8 +24,8 @@ from arctic_core.api.samples import (
     checked_temperature,
 )
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest, sequence_requests
-from arctic_core.api.transport import Op
 from arctic_core.errors import InputError
+from arctic_core.ops.definitions import OPERATIONS, Op, Operation
 from arctic_core.plugins import find_loss
 
 EXTENSIONS = ("long_polling", "request_keys", "ragged_batches", "turns", "finished_requests")
@@ -33,6 +33,7 @@ OUT_OF_TURN = "out_of_turn"
 # The client's settings that a job's `arctic_config` may pass on to the engine.
 ENGINE_KEYS = (
     "seed",
+    "head",
     "optimizer",
     "lora",
     "dtype",
@@ -47,13 +48,6 @@ ENGINE_KEYS = (
 # Packing can shrink a request a thousandfold, so these bound what it unpacks to.
 MAX_REQUEST_TOKENS = 1 << 25
 MAX_REQUEST_ROWS = 1 << 16
-
-_RESULT_TYPES: dict[Op, type] = {
-    Op.FORWARD_BACKWARD: LossResult,
-    Op.STEP: StepResult,
-    Op.SYNC_WEIGHTS: SyncResult,
-    Op.WEIGHT_NORM: WeightNorms,
-}
 
 
 def _pack_runs(values: NDArray[Any]) -> dict[str, Any]:
@@ -103,8 +97,22 @@ def _pack_batch(batch: Batch) -> dict[str, Any]:
     return {
         "rows": _pack_rows(batch.rows(batch.token_ids)),
         "loss_mask": _pack_runs(batch.loss_mask),
-        "fields": {name: _pack_runs(values) for name, values in batch.fields.items()},
+        "fields": {name: _pack_field(values) for name, values in batch.fields.items()},
     }
+
+
+def _pack_field(values: NDArray[Any]) -> dict[str, Any]:
+    """Only plain fields go in runs, so that no field unpacks to more than the limit on tokens allows."""
+    return _pack_runs(values) if values.ndim == 1 and values.dtype == np.float32 else {"whole": values}
+
+
+def _unpack_field(packed: Mapping[str, Any], length: int) -> NDArray[Any]:
+    if "whole" not in packed:
+        return _unpack_runs(packed, length, np.float32)
+    values = np.array(packed["whole"])
+    if values.ndim not in (1, 2) or len(values) != length or values.dtype not in (np.float32, np.int64):
+        raise InputError(f"A column of the batch must have {length} entries of float32 or int64.")
+    return values
 
 
 def _unpack_batch(packed: Mapping[str, Any], names: tuple[str, ...], capabilities: Capabilities) -> Batch:
@@ -113,8 +121,8 @@ def _unpack_batch(packed: Mapping[str, Any], names: tuple[str, ...], capabilitie
     mask = _unpack_runs(packed["loss_mask"], int(offsets[-1]), np.bool_)
     if mask[offsets[offsets < len(mask)]].any():
         raise InputError("A row's first token has no log-prob, so its loss_mask must be 0.")
-    fields = {name: _unpack_runs(packed["fields"][name], int(mask.sum()), np.float32) for name in names}
-    return Batch(join(rows, np.int64), mask, offsets, fields)
+    columns = {name: _unpack_field(packed["fields"][name], int(mask.sum())) for name in names}
+    return Batch(join(rows, np.int64), mask, offsets, columns)
 
 
 def _pack_sequences(sequences: list[SequenceRequest]) -> dict[str, Any]:
@@ -136,38 +144,37 @@ def _unpack_sequences(packed: Mapping[str, Any], capabilities: Capabilities) -> 
     return sequences
 
 
-def pack_body(body: Mapping[str, Any]) -> dict[str, Any]:
-    packers: dict[str, Any] = {
+def pack_body(op: Operation[Any]) -> dict[str, Any]:
+    packers: dict[str, Callable[[Any], Any]] = {
         "batch": _pack_batch,
         "sequences": _pack_sequences,
         "optimizer": lambda settings: settings.model_dump(mode="json"),
         "loss": lambda loss: {"name": loss.name, "settings": loss.model_dump(mode="json")},
     }
-    return {key: packers[key](value) if key in packers else value for key, value in body.items()}
+    return {key: packers[key](value) if key in packers else value for key, value in op.body.items()}
 
 
-def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -> dict[str, Any]:
-    """Reads only the keys that the op has, and checks them: this is a stranger's input."""
-    if op is Op.GENERATE:
-        return {"sequences": _unpack_sequences(packed["sequences"], capabilities)}
-    if op is Op.STEP:
-        optimizer = OptimizerConfig.parse(packed["optimizer"]) if "optimizer" in packed else None
-        return {"learning_rate": checked_learning_rate(packed["learning_rate"]), "optimizer": optimizer}
-    if op not in (Op.FORWARD, Op.FORWARD_BACKWARD):
-        return {}
-    body: dict[str, Any] = {"temperature": checked_temperature(packed["temperature"])}
-    if op is Op.FORWARD:
-        return body | {
-            "batch": _unpack_batch(packed["batch"], (), capabilities),
-            "entropy": bool(packed["entropy"]),
-        }
-    loss = find_loss(packed["loss"]["name"]).parse(packed["loss"]["settings"])
-    return body | {"batch": _unpack_batch(packed["batch"], loss.batch_fields, capabilities), "loss": loss}
+def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -> Operation[Any]:
+    """Reads only the op's own arguments, and checks each: this is a stranger's input."""
+    loss = find_loss(packed["loss"]["name"]).parse(packed["loss"]["settings"]) if "loss" in packed else None
+    readers: dict[str, Callable[[Any], Any]] = {
+        "batch": lambda value: _unpack_batch(value, loss.batch_fields if loss else (), capabilities),
+        "sequences": lambda value: _unpack_sequences(value, capabilities),
+        "loss": lambda _: loss,
+        "outputs": lambda value: tuple(map(str, value)),
+        "temperature": checked_temperature,
+        "learning_rate": checked_learning_rate,
+        "optimizer": OptimizerConfig.parse,
+    }
+    names = [each.name for each in fields(OPERATIONS[op])]
+    if not readers.keys() >= set(names):  # an op with a path has its own route, which names no folder
+        raise InputError(f"This route does not take {op}.")
+    return OPERATIONS[op](**{name: readers[name](packed[name]) for name in names if name in packed})
 
 
 def pack_result(op: Op, result: Any) -> Any:
     if op is not Op.GENERATE:
-        return asdict(result) if op in _RESULT_TYPES else result
+        return asdict(result) if is_dataclass(OPERATIONS[op].reply_type) else result
     # Text goes as a tensor, because a frame's header has room for far less.
     texts = [(reply.text or "").encode(errors="surrogatepass") for reply in result]
     return {
@@ -188,7 +195,8 @@ def pack_result(op: Op, result: Any) -> Any:
 
 def unpack_result(op: Op, packed: Any) -> Any:
     if op is not Op.GENERATE:
-        return _RESULT_TYPES[op](**packed) if op in _RESULT_TYPES else packed
+        kind = OPERATIONS[op].reply_type
+        return kind(**packed) if isinstance(kind, type) and is_dataclass(kind) else packed
     token_ids, logprobs, texts = packed["token_ids"], packed["logprobs"], packed["text"].data
     replies, end, text_end = [], 0, 0
     for length, num_bytes, *rest in packed["replies"]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -69,8 +68,8 @@ class Policy:
         self.client = client
         self.num_steps = 0
         self._adapter_only = bool(client.config.lora and not merge_lora)
-        self._has_entropy = Feature.ENTROPY in client.capabilities.features
-        self._scored: dict[tuple[bytes, bytes, float], tuple[Any, Any]] = {}
+        self._outputs = ["logprobs", *["entropy"] * (Feature.ENTROPY in client.capabilities.features)]
+        self._scored: dict[tuple[bytes, bytes, float], dict[str, Any]] = {}
 
     @staticmethod
     def _key(sample: Sample, temperature: float) -> tuple[bytes, bytes, float]:
@@ -83,11 +82,10 @@ class Policy:
         """With entropies if the backend has them: both frameworks log them."""
         keys = [self._key(sample, temperature) for sample in samples]
         if new := {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._scored}:
-            found = self.client.fwd_no_grad(new.values(), temperature, entropy=self._has_entropy).result()
-            pairs = zip_longest(found.logprobs, found.entropies or ())
-            self._scored.update(zip(new, pairs, strict=True))
-        logprobs, entropies = ([self._scored[key][column] for key in keys] for column in (0, 1))
-        return ForwardResult(logprobs, entropies if self._has_entropy else None)
+            found = self.client.fwd_no_grad(new.values(), temperature, outputs=self._outputs).result()
+            for index, key in enumerate(new):
+                self._scored[key] = {name: rows[index] for name, rows in found.outputs.items()}
+        return ForwardResult({name: [self._scored[key][name] for key in keys] for name in self._outputs})
 
     def backward(
         self, samples: Sequence[Sample], loss: Callable[..., Any], temperature: float, *, entropy: bool

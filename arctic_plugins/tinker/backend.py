@@ -37,7 +37,7 @@ def _spoil_gradient(client: ArcticRLClient, error: ArcticError) -> None:
         raise error
 
     with suppress(ArcticError):
-        client.fwd_bwd([], fail, scores=ForwardResult([])).result()
+        client.fwd_bwd([], fail, scores=ForwardResult({})).result()
 
 
 class ArcticBackend(AbstractBackend):

@@ -36,6 +36,11 @@ def export(trainer: LoadedModel, path: str, *, adapter_only: bool) -> None:
     if (model := _whole_model(trainer, pinned)) is None:
         return
     with new_folder(path) as draft:
+        if pinned.head != "lm":  # its class is not the source's, so neither is its layout
+            model.module.save_pretrained(draft)
+            if trainer.tokenizer is not None:
+                trainer.tokenizer.save_pretrained(draft)
+            return
         if model.adapter is None:
             _write_model(draft, model.module, source)
             return

@@ -64,14 +64,8 @@ class Packed:
 
     def pieces(self) -> Iterator[WeightPiece]:
         flat = _mapped(self.content) if isinstance(self.content, tuple) else torch.from_dlpack(self.content)
-        # Both ends copy at once, and two pools of threads would only wait for each other's cores.
-        num_threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
-            for name, first_row, dtype, shape, start, end in self.layout:
-                yield WeightPiece(name, first_row, flat[start:end].view(dtype).view(shape))
-        finally:
-            torch.set_num_threads(num_threads)
+        for name, first_row, dtype, shape, start, end in self.layout:
+            yield WeightPiece(name, first_row, flat[start:end].view(dtype).view(shape))
 
 
 def pack(bucket: list[WeightPiece], dtypes: Mapping[str, str], slot: tuple[str, int] | None) -> Packed:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -21,7 +21,7 @@ from arctic_core.folders import ADAPTER_CONFIG
 
 
 @contextmanager
-def _naming_the_model(config: ArcticRLClientConfig) -> Iterator[None]:
+def naming_the_model(config: ArcticRLClientConfig) -> Iterator[None]:
     try:
         yield
     except ArcticError:
@@ -53,7 +53,7 @@ def _refuse_adapter(name: str, *, ask_the_hub: bool) -> None:
 
 def load_architecture(config: ArcticRLClientConfig) -> Any:
     """The model's config. Refuses what can be refused before any weights are read."""
-    with _naming_the_model(config):
+    with naming_the_model(config):
         try:
             architecture = AutoConfig.from_pretrained(
                 config.model_name, trust_remote_code=config.trust_remote_code
@@ -67,7 +67,7 @@ def load_architecture(config: ArcticRLClientConfig) -> Any:
 
 
 def find_source(config: ArcticRLClientConfig) -> Source:
-    with _naming_the_model(config):
+    with naming_the_model(config):
         return Source.of(config.model_name)
 
 
@@ -100,17 +100,25 @@ def text_outline(architecture: Any) -> Any | None:
         return AutoModelForCausalLM.from_config(text)
 
 
+def loading_options(architecture: Any, dtype: torch.dtype) -> dict[str, Any]:
+    # transformers' SDPA path silently leaves out the cap on attention scores.
+    capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
+    return {"dtype": dtype, "attn_implementation": "eager" if capped else None, "output_loading_info": True}
+
+
+def refuse_missing(config: ArcticRLClientConfig, missing: Iterable[str]) -> None:
+    if names := sorted(missing):
+        raise ModelError(
+            f"model_name={config.model_name!r} has no weights for {', '.join(names[:5])}, which would start "
+            "out random. Use a complete causal language model."
+        )
+
+
 def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool = False) -> Any:
     """`whole` asks for a multimodal checkpoint's own class, once its text part is known to be complete."""
     name, architecture, source = config.model_name, load_architecture(config), find_source(config)
-    # transformers' SDPA path silently leaves out the cap on attention scores.
-    capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
-    options = {
-        "dtype": dtype,
-        "attn_implementation": "eager" if capped else None,
-        "output_loading_info": True,
-    }
-    with _naming_the_model(config):
+    options = loading_options(architecture, dtype)
+    with naming_the_model(config):
         if quantization(source):
             module, report = _load_dequantized(config, architecture, source, options, whole=whole)
         else:
@@ -119,11 +127,8 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool
                 name, config=architecture, trust_remote_code=config.trust_remote_code, **options
             )
             StoredWeights(source)  # which refuses quantized weights that the config does not declare
-    if not whole and (missing := sorted(report["missing_keys"])):
-        raise ModelError(
-            f"model_name={name!r} has no weights for {', '.join(missing[:5])}, which would start out "
-            "random. Use a complete causal language model."
-        )
+    if not whole:
+        refuse_missing(config, report["missing_keys"])
     # Dropout stays off in training too: it would move the ratio from 1 before any update.
     return (module.float() if dtype == torch.float32 else module).eval()
 

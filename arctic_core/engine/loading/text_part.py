@@ -5,10 +5,17 @@ from typing import Any
 from torch import nn
 
 
+def output_head(module: Any) -> Any:
+    """The language-model head, or the last layer of a model that gives a number for each token."""
+    if type(module).__name__.endswith("ForTokenClassification"):
+        return list(module.children())[-1]
+    return module.get_output_embeddings()
+
+
 def text_paths(module: Any) -> tuple[str, str]:
     """The decoder's and the head's."""
     paths = {layer: name for name, layer in module.named_modules()}
-    return paths[module.get_input_embeddings()].rpartition(".")[0], paths[module.get_output_embeddings()]
+    return paths[module.get_input_embeddings()].rpartition(".")[0], paths[output_head(module)]
 
 
 def is_multimodal(module: Any) -> bool:

@@ -13,7 +13,8 @@ from torch.nn.utils.rnn import pad_sequence
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import pick_dtype, to_device
-from arctic_core.engine.loading import lora, pretrained
+from arctic_core.engine.loading import lora, pretrained, scalar_head
+from arctic_core.engine.loading.text_part import output_head
 from arctic_core.engine.model import onednn
 from arctic_core.engine.model.attention import AttentionPlan, use_attention_plan
 from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, padded_batches, shared_batches
@@ -49,7 +50,7 @@ class CausalLM:
         self.uses_autocast = fp32_weights and self.dtype != torch.float32
         # Under LoRA only the adapter is trained, and that is in fp32.
         weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
-        self.module = pretrained.load_module(config, weight_dtype)
+        self.module = (pretrained if config.head == "lm" else scalar_head).load_module(config, weight_dtype)
         self.source = pretrained.find_source(config)
         self.adapter = config.lora and lora.add_adapter(
             self.module, config, config.lora, for_training=fp32_weights
@@ -122,7 +123,7 @@ class CausalLM:
         """fp32 logits for some of the rows that `hidden_states` gave."""
         if self.logits_path == "direct":
             with self._precision():
-                hidden = self.module.get_output_embeddings()(hidden)
+                hidden = output_head(self.module)(hidden)
         elif self.logits_path == "replayed":
             # The model caps or scales its logits. A one-token pass lets its own code do that.
             with self.head_input(lambda _: hidden[None]):
@@ -152,7 +153,7 @@ class CausalLM:
         if self.logits_path == "full_forward":
             yield
             return
-        head = self.module.get_output_embeddings()
+        head = output_head(self.module)
         with head.register_forward_pre_hook(lambda _, arguments: replace(arguments[0])):
             yield
 

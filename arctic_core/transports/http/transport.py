@@ -1,32 +1,47 @@
-"""Creates, guards and releases a job on Cortex Training or on `arctic-rl serve`."""
+"""Creates, guards and releases a job on Cortex Training or on `arctic-rl serve`.
+
+A job holds one trained model, so each further model has a job and a transport of its own.
+"""
 
 import asyncio
 import logging
 from contextlib import AsyncExitStack, suppress
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, ServerState, require_features
-from arctic_core.api.transport import Op, Request, Transport
 from arctic_core.errors import ArcticError, BackendError, ConfigError
+from arctic_core.ops.definitions import Request, SyncWeights
+from arctic_core.ops.transport import Transport
 from arctic_core.run_events import report_activity
 from arctic_core.transports.http.connection.endpoint import Endpoint, find_endpoint
 from arctic_core.transports.http.connection.rest import RefusedError, RestClient
 from arctic_core.transports.http.cortex import probes
 from arctic_core.transports.http.cortex.dialect import CortexDialect, ServiceQuirks
-from arctic_core.transports.http.dialect import Dialect, NativeDialect
+from arctic_core.transports.http.dialect import Dialect
 from arctic_core.transports.http.job import job_spec
 from arctic_core.transports.http.job.job_spec import ModelFacts
 from arctic_core.transports.http.job.ownership import Ownership
 from arctic_core.transports.http.job.remote_job import RemoteJob
+from arctic_core.transports.http.native_dialect import NativeDialect
 from arctic_core.wire.frames import parse_json
 from arctic_core.wire.native import EXTENSIONS
 
 logger = logging.getLogger(__name__)
 
 KEEP_ALIVES_PER_IDLE_TIMEOUT = 4
+OTHER = "other:"
 MODELS_PATH = "/api/v2/cortex-training/models"
+
+
+class _Plan(NamedTuple):
+    rest: RestClient
+    offer: dict[str, Any]
+    model: ModelFacts | None
+    own: ArcticRLClientConfig | None
+    """None if there is only a reference, and that has a job of its own."""
+    others: dict[str, "_Plan"]
 
 
 def _handles(job: dict[str, Any], roles: list[Role]) -> JobHandles:
@@ -36,11 +51,11 @@ def _handles(job: dict[str, Any], roles: list[Role]) -> JobHandles:
     ordered = others + [each for each in ids if ":training:" in each]
     if len(ordered) != len(roles):
         raise BackendError(f"The service lists the sub-jobs {ids} for the roles {', '.join(roles)}.")
-    return JobHandles(**dict(zip(roles, ordered, strict=True)))
+    return JobHandles.of(dict(zip(roles, ordered, strict=True)))
 
 
 class HttpTransport(Transport):
-    ops = frozenset(Op)
+    ops = NativeDialect.handled_ops() & CortexDialect.handled_ops()
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
         if config.backend_options or config.trust_remote_code or config.cpu_threads:
@@ -55,8 +70,9 @@ class HttpTransport(Transport):
         self._rest: RestClient | None = None
         self._dialect: Dialect | None = None
         self._ownership: Ownership | None = None
-        self._reference: HttpTransport | None = None
-        self._reference_id: str | None = None
+        self._others: dict[str, HttpTransport] = {}
+        self._routes: dict[str, HttpTransport] = {}
+        """The same by their jobs' ids."""
         self._keeping_alive: asyncio.Task[None] | None = None
 
     async def _survey(self) -> tuple[RestClient, dict[str, Any], ModelFacts | None]:
@@ -79,27 +95,34 @@ class HttpTransport(Transport):
             job_spec.check_listed(config.model_name, [rest.clean(each.get("name")) for each in listed])
         return rest, offer, await asyncio.to_thread(ModelFacts.read, config)
 
-    def _job_configs(
-        self, model: ModelFacts | None
-    ) -> tuple[ArcticRLClientConfig | None, ArcticRLClientConfig | None]:
-        """Those of our own job and of the reference's, each checked before either job is created."""
+    def _other_configs(self, *, has_reference_job: bool) -> dict[str, ArcticRLClientConfig]:
+        configs = {name: self.config.for_model(name) for name in self.config.models}
+        reference = job_spec.reference_job_config(self.config) if has_reference_job else None
+        return configs | ({Role.LOG_PROB: reference} if reference else {})
+
+    async def _plan(self) -> _Plan:
+        """Checks every job's settings, before any job is created."""
+        rest, offer, model = await self._survey()
+        configs = self._other_configs(has_reference_job=model is not None)
         own: ArcticRLClientConfig | None = self.config
-        if reference := job_spec.reference_job_config(self.config) if model else None:
+        if Role.LOG_PROB in configs:
             own = self.config.replace(log_prob_gpus=0) if self.config.roles != [Role.LOG_PROB] else None
-        for config in filter(None, (own, reference)):
-            job_spec.job_body(config, model)
-        return own, reference
+        if own:
+            job_spec.job_body(own, model)
+        self._others = {name: HttpTransport(config) for name, config in configs.items()}
+        return _Plan(
+            rest, offer, model, own, {name: await each._plan() for name, each in self._others.items()}
+        )
 
     @property
     def _num_gpus(self) -> int:
-        return sum(map(self.config.num_workers, Role))
+        return sum(job.num_workers for job in self.config.jobs.values())
 
     async def preflight(self) -> str:
         try:
-            rest, offer, model = await self._survey()
+            rest, offer, model, *_ = await self._plan()
         finally:
             await self.close()
-        self._job_configs(model)
         kind = "an arctic-rl server" if model is None else "the Cortex API"
         access = "takes the token" if rest.endpoint.token_source else "answers"
         free = f"; {float(offer['available_gpus']):g} GPUs are free" if "available_gpus" in offer else ""
@@ -107,27 +130,35 @@ class HttpTransport(Transport):
         return f"{kind} at {where} {access}; the job needs {self._num_gpus} GPUs{free}"
 
     async def create_jobs(self) -> ServerState:
-        rest, offer, model = await self._survey()
-        own, reference = self._job_configs(model)
-        if reference is None:
-            return await self._create(rest, self.config, offer, model)
-        self._reference = HttpTransport(reference)
+        return await self._create_all(await self._plan())
+
+    async def _create_all(self, plan: _Plan) -> ServerState:
         try:
             async with asyncio.TaskGroup() as starting:
-                started = starting.create_task(self._reference.create_jobs())
-                state = await self._create(rest, own, offer, model) if own else None
+                tasks = {
+                    name: starting.create_task(each._create_all(plan.others[name]))
+                    for name, each in self._others.items()
+                }
+                state = await self._create(plan.rest, plan.own, plan.offer, plan.model) if plan.own else None
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        scorer = started.result()
-        scorer.capabilities.require(reference.requires)
-        self._reference_id = scorer.jobs.training
-        state = state or ServerState(jobs=JobHandles(), capabilities=scorer.capabilities, address={})
-        features = state.capabilities.features | (self.config.requires & {Feature.REFERENCE_TEMPERATURE})
+        others = {name: task.result() for name, task in tasks.items()}
+        for name, other in others.items():
+            other.capabilities.require(self._others[name].config.features)
+        state = state or others[Role.LOG_PROB].replace(jobs=JobHandles(), address={})
+        gained = self.config.requires & {Feature.REFERENCE_TEMPERATURE} if Role.LOG_PROB in others else set()
         return ServerState(
-            jobs=state.jobs.replace(log_prob=self._reference_id),
-            capabilities=state.capabilities.replace(features=features),
-            address=state.address | {"reference": scorer.model_dump_json()},
+            jobs=JobHandles.of(state.jobs.by_name | self._route_to(others)),
+            capabilities=state.capabilities.replace(features=state.capabilities.features | gained),
+            address=state.address | {OTHER + name: other.model_dump_json() for name, other in others.items()},
+            model_capabilities={name: others[name].capabilities for name in self.config.models},
         )
+
+    def _route_to(self, others: dict[str, ServerState]) -> dict[str, str]:
+        """Returns the id of each one's only job."""
+        ids = {name: next(iter(other.jobs.by_name.values())) for name, other in others.items()}
+        self._routes = {job_id: self._others[name] for name, job_id in ids.items()}
+        return ids
 
     async def _create(
         self, rest: RestClient, config: ArcticRLClientConfig, offer: dict[str, Any], model: ModelFacts | None
@@ -149,7 +180,7 @@ class HttpTransport(Transport):
             cortex.global_step = cortex.weight_version = None if from_checkpoint else 0
             cortex.shared = False
         if from_checkpoint and jobs.training and jobs.sampling:
-            await self._dialect.send(Request(Op.SYNC_WEIGHTS, jobs.training))
+            await self._dialect.deliver(jobs.training, SyncWeights())
         if model is None:
             capabilities = Capabilities.parse(description["arctic_capabilities"])
         else:
@@ -172,12 +203,14 @@ class HttpTransport(Transport):
 
     async def attach(self, state: ServerState) -> None:
         address = state.address
-        if "reference" in address:
-            self._reference = HttpTransport(job_spec.reference_job_config(self.config) or self.config)
-            self._reference_id = state.jobs.log_prob
-            await self._reference.attach(ServerState.parse(parse_json(address["reference"])))
-            if not (state.jobs.training or state.jobs.sampling):
-                return
+        others = {}
+        for name, config in self._other_configs(has_reference_job=True).items():
+            if OTHER + name in address:
+                others[name] = ServerState.parse(parse_json(address[OTHER + name]))
+                self._others[name] = HttpTransport(config)
+                await self._others[name].attach(others[name])
+        if self._route_to(others) and "url" not in address:
+            return
         if "url" not in address:
             raise ConfigError("These jobs are not on a server. Attach with their owner's reconnect_config().")
         self._rest = RestClient(Endpoint(address["url"], address["token_source"]))
@@ -192,10 +225,12 @@ class HttpTransport(Transport):
     async def allow_attach(self) -> None:
         if isinstance(self._dialect, CortexDialect):
             self._dialect.shared = True
+        for other in self._others.values():
+            await other.allow_attach()
 
     async def send(self, request: Request) -> Any:
-        if self._reference is not None and request.job_id == self._reference_id:
-            return await self._reference.send(request)
+        if request.job_id in self._routes:
+            return await self._routes[request.job_id].send(request)
         assert self._dialect is not None
         return await self._dialect.send(request)
 
@@ -207,5 +242,5 @@ class HttpTransport(Transport):
                 closing.push_async_callback(self._rest.close)
             if self._ownership is not None:
                 closing.push_async_callback(self._ownership.release)
-            if self._reference is not None:
-                closing.push_async_callback(self._reference.close)
+            for other in self._others.values():
+                closing.push_async_callback(other.close)

@@ -13,8 +13,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Self
 
-from arctic_core.api.transport import Request
 from arctic_core.errors import ArcticError, BackendError, portable
+from arctic_core.ops.definitions import Request
 
 HEADER = struct.Struct("<QQ")  # message number, size
 

@@ -4,15 +4,18 @@ import asyncio
 import importlib
 import os
 import tempfile
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from arctic_core.api.call import Call, Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Role, ServerState
-from arctic_core.api.transport import Request
 from arctic_core.errors import ConfigError
+from arctic_core.ops.definitions import Request
 from arctic_core.transports.inprocess.local_socket import SocketClient, SocketServer
 from arctic_core.transports.onprem import OnPremTransport
 from arctic_core.transports.ray.cluster import in_ray_worker, usable_cores
+from arctic_core.transports.weight_transfer import DirectTransfer
 
 if TYPE_CHECKING:
     from arctic_core.engine.runner import Job
@@ -20,13 +23,14 @@ if TYPE_CHECKING:
 
 class InProcessTransport(OnPremTransport):
     def __init__(self, config: ArcticRLClientConfig) -> None:
-        if several := [role for role in Role if config.num_workers(role) > 1]:
-            raise ConfigError(
-                f"{several[0]}_gpus={config.num_workers(several[0])}, but comm_protocol='inprocess' has one "
-                "worker per role. Use 'ray'."
-            )
+        for job in config.jobs.values():
+            if job.num_workers > 1:
+                raise ConfigError(
+                    f"{job.gpus_key}={job.num_workers}, but comm_protocol='inprocess' has one worker for "
+                    "each job. Use 'ray'."
+                )
         super().__init__(config)
-        self._running: dict[Role, Job] = {}
+        self._running: dict[str, Job] = {}
         self._server: SocketServer | None = None
         self._owner: SocketClient | None = None
 
@@ -37,22 +41,25 @@ class InProcessTransport(OnPremTransport):
         self._server = SocketServer(os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self.send)
         return {"socket": self._server.path}
 
-    async def _start(self, role: Role) -> None:
-        threads = self.config.cpu_threads or (usable_cores() if in_ray_worker() else None)
+    async def _start(self, job: str) -> None:
+        role, config, _ = self._hosted[job]
+        threads = config.cpu_threads or (usable_cores() if in_ray_worker() else None)
         starting = self._engine.start_job(
-            role, self.config.replace(cpu_threads=threads), len(self._running), self._sampler
+            role, config.replace(cpu_threads=threads), len(self._running), self._sampler.create
         )
-        self._running[role] = await asyncio.wrap_future(starting)
+        self._running[job] = await asyncio.wrap_future(starting)
 
-    async def _stop(self, role: Role) -> None:
-        if job := self._running.pop(role, None):
-            job.close()
+    async def _stop(self, job: str) -> None:
+        if running := self._running.pop(job, None):
+            running.close()
 
-    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
-        return await asyncio.wrap_future(self._running[role].call(method, **arguments))
+    async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
+        return await asyncio.wrap_future(self._running[job].call(call))
 
     async def _transfer_weights(self) -> int:
-        return int(await self._call(Role.SAMPLING, "sync", **await self._call(Role.TRAINING, "weights")))
+        return await DirectTransfer().run(
+            partial(self._call, Role.TRAINING), partial(self._call, Role.SAMPLING)
+        )
 
     async def allow_attach(self) -> None:
         if self._server is not None:

@@ -1,21 +1,17 @@
-"""How a role's rank 0 shares an op among the role's workers, and joins their results."""
+"""How a job's rank 0 divides a call among the job's workers, and joins their replies."""
 
 import asyncio
-import math
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
+from arctic_core.api.call import Call, Reply
 from arctic_core.api.jobs import Role
-from arctic_core.api.results import Generation, combine_losses
+from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import row_digest
-from arctic_core.api.sampler_engine import Fingerprint
 from arctic_core.api.sampling_params import SequenceRequest
 from arctic_core.errors import ArcticError, OtherWorkerError, WorkerDiedError
-
-Arguments = dict[str, Any]
+from arctic_core.ops.definitions import Generate
+from arctic_core.transports.weight_transfer import WeightTransfer
 
 
 def outcome(result: Any) -> Any:
@@ -24,16 +20,16 @@ def outcome(result: Any) -> Any:
     return result
 
 
-async def reply_of(role: Role, rank: int, reference: Any) -> Any:
+async def reply_of(job: str, rank: int, reference: Any) -> Any:
     from ray.exceptions import RayActorError
 
     try:
         return await reference
     except RayActorError as error:
         raise WorkerDiedError(
-            f"The {role} job is gone: its worker of rank {rank} died, or its owner ended. Create a new "
+            f"The {job} job is gone: its worker of rank {rank} died, or its owner ended. Create a new "
             f"client and load a checkpoint. Ray said: {error}",
-            role,
+            job,
         ) from None
 
 
@@ -46,98 +42,45 @@ async def all_replies(replies: Sequence[Any]) -> list[Any]:
     return results
 
 
-class Group(ABC):
-    def __init__(self, own: Any, role: Role, workers: list[Any]) -> None:
-        self._own, self._role, self._workers = own, role, workers
-        # Clients may be many. Ops that concern all workers must reach each in the same order.
+class Group:
+    def __init__(self, own: Any, job: str, workers: list[Any]) -> None:
+        self._own, self._job, self._workers = own, job, workers
+        # Clients may be many. Calls that concern all workers must reach each in the same order.
         self._lock = asyncio.Lock()
 
-    @abstractmethod
-    async def call(self, method: str, arguments: Arguments) -> Any: ...
-
-    def _ask(self, rank: int, method: str, arguments: Arguments) -> asyncio.Future[Any]:
-        if rank == 0:
-            return asyncio.create_task(self._own.work(method, arguments))
-        return asyncio.ensure_future(
-            reply_of(self._role, rank, self._workers[rank].work.remote(method, arguments))
-        )
-
-    async def _ask_all(self, method: str, arguments: Arguments) -> list[Any]:
-        return await all_replies([self._ask(rank, method, arguments) for rank in range(len(self._workers))])
-
-
-class ShardedGroup(Group):
-    """The trainer or the reference model. Each worker has a share of the weights and of each batch."""
-
-    async def call(self, method: str, arguments: Arguments) -> Any:
+    async def call(self, call: Call[Any, Reply]) -> Reply:
         async with self._lock:
-            if method == "sync_to":
-                return await self._sync_to(arguments["sampler"])
-            if len(self._workers) == 1 or method == "delete_checkpoint":
-                return await self._ask(0, method, arguments)
-            if "batch" in arguments:
-                return await self._divide(method, arguments)
-            results = await self._ask_all(method, arguments)
-            return _add_up(results) if method == "fingerprint" else results[0]
+            return await self._divide(call)
 
-    async def _divide(self, method: str, arguments: Arguments) -> Any:
-        batch = arguments["batch"]
-        parts = batch.divide(len(self._workers))
-        results = await all_replies(
-            [self._ask(rank, method, arguments | {"batch": part}) for rank, (part, _) in enumerate(parts)]
-        )
-        if method == "forward_backward":
-            return combine_losses(results)
-        entropy = arguments["entropy"]
-        scores = np.zeros((2, batch.num_targets), np.float32)
-        for (_, targets), found in zip(parts, results, strict=True):
-            scores[: 1 + entropy, targets] = found[: 1 + entropy]
-        return scores[0], scores[1] if entropy else None
+    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any]) -> int:
+        async def ask_sampler(call: Call[Any, Reply]) -> Reply:
+            reply: Reply = outcome(await reply_of(Role.SAMPLING, 0, sampler.call.remote(call)))
+            return reply
 
-    async def _sync_to(self, sampler: Any) -> Any:
-        async def ask_sampler(method: str, **arguments: Any) -> Any:
-            return outcome(await reply_of(Role.SAMPLING, 0, sampler.call.remote(method, arguments)))
+        async with self._lock:  # throughout, so that no other client's step comes between
+            return await transfer.run(self._divide, ask_sampler)
 
-        dtypes = {name: dtype for name, (_, dtype) in (await ask_sampler("weight_layout")).items()}
-        plans = await self._ask_all("plan_sync", {"dtypes": dtypes})
-        shapes, version, _ = plans[0]
-        sources = [(worker, count) for worker, (_, _, count) in zip(self._workers, plans, strict=True)]
-        try:
-            return await ask_sampler("sync", shapes=shapes, pieces=sources, version=version)
-        finally:
-            # Frees the last buckets, and names a dead rank.
-            await self._ask_all("plan_sync", {"dtypes": None})
+    async def _divide(self, call: Call[Any, Reply]) -> Reply:
+        parts, join = call.split(len(self._workers)) if self._workers[1:] else ([call], call.join)
+        return join(await all_replies([self._ask(rank, part) for rank, part in enumerate(parts)]))
 
-
-def _add_up(shares: list[Fingerprint]) -> Fingerprint:
-    checksums = {
-        name: (dtype, sum(own[name][1] or 0 for _, own in shares if name in own))
-        for name, (dtype, _) in shares[0][1].items()
-    }
-    return math.hypot(*(norm for norm, _ in shares)), dict(checksums)
+    def _ask(self, rank: int, call: Call[Any, Any]) -> asyncio.Future[Any]:
+        if rank == 0:
+            return asyncio.create_task(self._own.work(call))
+        return asyncio.ensure_future(reply_of(self._job, rank, self._workers[rank].work.remote(call)))
 
 
 class ReplicaGroup(Group):
     """Samplers. Each has the whole model, and all sequences of a prompt go to one."""
 
-    def __init__(self, own: Any, role: Role, workers: list[Any]) -> None:
-        super().__init__(own, role, workers)
+    def __init__(self, own: Any, job: str, workers: list[Any]) -> None:
+        super().__init__(own, job, workers)
         self._loads = [0] * len(workers)
         self._homes: dict[str, list[int]] = {}
         """For each prompt that is being sampled, its replica and its number of open requests."""
 
-    async def call(self, method: str, arguments: Arguments) -> Any:
-        if method == "generate":
-            return await self._generate(arguments["sequences"])
-        async with self._lock:
-            if method not in ("sync", "fingerprint", "sleep", "wake", "empty_cache"):
-                return await self._ask(0, method, arguments)
-            first, *others = await self._ask_all(method, arguments)
-            if method == "fingerprint":  # a tensor on which the replicas disagree matches no trainer's
-                for name, entry in first[1].items():
-                    if any(checksums[name] != entry for _, checksums in others):
-                        first[1][name] = entry[0], None
-            return first
+    async def call(self, call: Call[Any, Any]) -> Any:
+        return await (self._generate(call.sequences) if isinstance(call, Generate) else super().call(call))
 
     async def _generate(self, sequences: list[SequenceRequest]) -> list[Generation]:
         groups: dict[str, list[int]] = {}
@@ -154,8 +97,7 @@ class ReplicaGroup(Group):
                 self._loads[home[0]] += costs[key]
                 shares.setdefault(home[0], []).extend(groups[key])
             replies = [
-                self._ask(rank, "generate", {"sequences": [seeded[i] for i in share]})
-                for rank, share in shares.items()
+                self._ask(rank, Generate([seeded[i] for i in share])) for rank, share in shares.items()
             ]
         try:
             results = await all_replies(replies)

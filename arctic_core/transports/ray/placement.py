@@ -1,11 +1,10 @@
 """Which of a cluster's resources each worker gets."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.api.jobs import Role
 from arctic_core.errors import ConfigError
 
 MAX_WORKERS_PER_CPU = 2
@@ -17,7 +16,7 @@ TOKEN_BUNDLE = {"memory": 1.0}
 class Placement:
     bundles: list[dict[str, float]]
     strategy: str
-    slots: dict[Role, list[tuple[int, float]]]
+    slots: dict[str, list[tuple[int, float]]]
     """For each worker, its bundle and its share of that bundle's GPU."""
     colocated: bool = False
 
@@ -27,10 +26,11 @@ class Placement:
 
 
 def place(
-    config: ArcticRLClientConfig, roles: list[Role], total: Mapping[str, float], free: Mapping[str, float]
+    config: ArcticRLClientConfig, jobs: Sequence[str], total: Mapping[str, float], free: Mapping[str, float]
 ) -> Placement:
-    counts = {role: config.num_workers(role) for role in roles}
-    asked = ", ".join(f"{role}_gpus={count}" for role, count in counts.items())
+    planned = config.jobs
+    counts = {job: planned[job].num_workers for job in jobs}
+    asked = ", ".join(f"{planned[job].gpus_key}={count}" for job, count in counts.items())
     num_gpus, num_free = (
         (0, 0) if config.device == "cpu" else (int(each.get("GPU", 0)) for each in (total, free))
     )
@@ -43,7 +43,7 @@ def place(
                 f"{asked} is too many. The Ray cluster has no GPU and {total.get('CPU', 0):g} CPUs, on which "
                 f"a role can have {limit} workers."
             )
-        slots = {role: [(rank, 0.0) for rank in range(count)] for role, count in counts.items()}
+        slots = {job: [(rank, 0.0) for rank in range(count)] for job, count in counts.items()}
         return Placement([TOKEN_BUNDLE] * most, "SPREAD", slots)
 
     apart = sum(counts.values())
@@ -53,11 +53,9 @@ def place(
             f"{asked} needs {needed} GPUs, and {num_free} of Ray's {num_gpus} are free. {remedy}"
         )
     size = most if config.colocate else min(apart, num_free)
-    # Dealt out in turn, so that no two workers of one role share a GPU.
+    # Dealt out in turn, so that no two workers of one job share a GPU.
     turns = iter(range(apart))
-    bundles = {role: [next(turns) % size for _ in range(counts[role])] for role in reversed(roles)}
+    bundles = {job: [next(turns) % size for _ in range(counts[job])] for job in reversed(jobs)}
     sharers = Counter(bundle for own in bundles.values() for bundle in own)
-    slots = {
-        role: [(bundle, 100 // sharers[bundle] / 100) for bundle in own] for role, own in bundles.items()
-    }
+    slots = {job: [(bundle, 100 // sharers[bundle] / 100) for bundle in own] for job, own in bundles.items()}
     return Placement([{"GPU": 1.0}] * size, "PACK", slots, colocated=size < apart)

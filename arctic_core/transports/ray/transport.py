@@ -10,11 +10,13 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
+from arctic_core.api.call import Call, Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Role, ServerState
 from arctic_core.errors import BackendError, WorkerDiedError
 from arctic_core.futures import OpFuture
 from arctic_core.transports.onprem import OnPremTransport
+from arctic_core.transports.ray.bucket_transfer import BucketTransfer
 from arctic_core.transports.ray.cluster import existing_ray_address, ray_connection, usable_cores
 from arctic_core.transports.ray.groups import all_replies, outcome, reply_of
 from arctic_core.transports.ray.placement import Placement, place
@@ -59,9 +61,9 @@ class RayTransport(OnPremTransport):
 
     def __init__(self, config: ArcticRLClientConfig) -> None:
         super().__init__(config)
-        self._workers: dict[Role, list[Any]] = {}
-        self._starts: dict[Role, asyncio.Task[None]] = {}
-        self._deaths: dict[Role, WorkerDiedError] = {}
+        self._workers: dict[str, list[Any]] = {}
+        self._starts: dict[str, asyncio.Task[None]] = {}
+        self._deaths: dict[str, WorkerDiedError] = {}
         self._reservation: Any = None
         self._connection = ExitStack()
         self._connected = False
@@ -84,7 +86,7 @@ class RayTransport(OnPremTransport):
             import torch
 
             resources = {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
-            place(self.config, self._hosted_roles, resources, resources)
+            place(self.config, list(self._hosted), resources, resources)
             return f"{found}, in a private Ray"
         try:
             await asyncio.wait_for(self._connect(address), CONNECT_TIMEOUT_S)
@@ -101,91 +103,98 @@ class RayTransport(OnPremTransport):
         import ray
 
         total, deadline = ray.cluster_resources(), time.monotonic() + FREE_GPUS_WAIT_S
-        best = place(self.config, self._hosted_roles, total, total)
+        best = place(self.config, list(self._hosted), total, total)
         while best.uses_gpus and time.monotonic() < deadline:
             if ray.available_resources().get("GPU", 0) >= len(best.bundles):
                 break
             await asyncio.sleep(0.2)
-        return place(self.config, self._hosted_roles, total, ray.available_resources())
+        return place(self.config, list(self._hosted), total, ray.available_resources())
 
-    def _name(self, role: Role, rank: int) -> str:
-        return f"{self.jobs.require(role)}-{rank}"
+    def _name(self, job: str, rank: int) -> str:
+        return f"{self.jobs.require(job)}-{rank}"
 
-    async def _start(self, role: Role) -> None:
+    async def _start(self, job: str) -> None:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        workers = self._workers[role] = []
-        for rank, (bundle, gpu_share) in enumerate(self._placement.slots[role]):
+        workers = self._workers[job] = []
+        for rank, (bundle, gpu_share) in enumerate(self._placement.slots[job]):
             options: dict[str, Any] = {
-                "name": self._name(role, rank),
+                "name": self._name(job, rank),
                 "namespace": NAMESPACE,
                 "num_cpus": 0,
                 "num_gpus": gpu_share,
                 "max_concurrency": MAX_CONCURRENT_CALLS,
                 "scheduling_strategy": PlacementGroupSchedulingStrategy(self._reservation, bundle),
             }
-            workers.append(ray.remote(RayWorker).options(**options).remote(role, rank))
-        self._starts[role] = asyncio.create_task(self._load_model(role, workers))
+            workers.append(ray.remote(RayWorker).options(**options).remote(job, rank))
+        self._starts[job] = asyncio.create_task(self._load_model(job, workers))
 
-    async def _load_model(self, role: Role, workers: list[Any]) -> None:
-        config = self.config.replace(colocate=self._placement.colocated or None)
+    async def _load_model(self, job: str, workers: list[Any]) -> None:
+        role, config, _ = self._hosted[job]
+        config = config.replace(colocate=self._placement.colocated or None)
         config = config if self._placement.uses_gpus else config.replace(device="cpu")
 
         async def from_each(references: list[Any]) -> list[Any]:
-            return await all_replies([reply_of(role, rank, each) for rank, each in enumerate(references)])
+            return await all_replies([reply_of(job, rank, each) for rank, each in enumerate(references)])
 
         nodes = await from_each([worker.node.remote() for worker in workers])
         is_sharded = len(workers) > 1 and role is not Role.SAMPLING
-        store = await reply_of(role, 0, workers[0].open_store.remote()) if is_sharded else None
+        store = await reply_of(job, 0, workers[0].open_store.remote()) if is_sharded else None
         await from_each(
             [
-                worker.start.remote(config, self._sampler, workers, nodes.count(node), store)
+                worker.start.remote(role, config, self._sampler, workers, nodes.count(node), store)
                 for worker, node in zip(workers, nodes, strict=True)
             ]
         )
 
-    async def _ready(self, role: Role) -> Capabilities:
-        await self._starts[role]
-        return await super()._ready(role)
+    async def _ready(self, job: str) -> Capabilities:
+        await self._starts[job]
+        return await super()._ready(job)
 
-    async def _stop(self, role: Role) -> None:
+    async def _stop(self, job: str) -> None:
         import ray
 
-        if starting := self._starts.pop(role, None):
+        if starting := self._starts.pop(job, None):
             starting.cancel()
             await asyncio.gather(starting, return_exceptions=True)
-        for worker in self._workers.pop(role, ()):
+        for worker in self._workers.pop(job, ()):
             await _on_ray_thread(ray.kill, worker)
 
-    async def _call(self, role: Role, method: str, **arguments: Any) -> Any:
+    async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
+        reply: Reply = await self._reply(job, self._leader(job).call.remote(call))
+        return reply
+
+    async def _reply(self, job: str, reference: Any) -> Any:
         try:
-            return outcome(await reply_of(role, 0, self._leader(role).call.remote(method, arguments)))
+            return outcome(await reply_of(job, 0, reference))
         except WorkerDiedError as error:
             # Calls that were under way fail because of this stop, and must still name the first death.
-            dead_role = error.args[1]
-            first = self._deaths.setdefault(dead_role, error)
-            await self._stop(dead_role)
+            dead_job = error.args[1]
+            first = self._deaths.setdefault(dead_job, error)
+            await self._stop(dead_job)
             raise first from None
 
-    def _leader(self, role: Role) -> Any:
-        if role in self._deaths:
-            raise self._deaths[role]
-        return self._workers[role][0]
+    def _leader(self, job: str) -> Any:
+        if job in self._deaths:
+            raise self._deaths[job]
+        return self._workers[job][0]
 
     async def _transfer_weights(self) -> int:
-        return int(await self._call(Role.TRAINING, "sync_to", sampler=self._leader(Role.SAMPLING)))
+        trainer, sampler = self._leader(Role.TRAINING), self._leader(Role.SAMPLING)
+        transfer = BucketTransfer(self._workers[Role.TRAINING])
+        return int(await self._reply(Role.TRAINING, trainer.sync_to.remote(sampler, transfer)))
 
     async def attach(self, state: ServerState) -> None:
         await self._connect(self._address(state, "ray"))
         import ray
 
         self.jobs = state.jobs
-        for role in self._hosted_roles:
-            if (job_id := state.jobs.get(role)) is not None:
-                names = [self._name(role, rank) for rank in range(self.config.num_workers(role))]
+        for job, own in self._hosted.items():
+            if (job_id := state.jobs.get(job)) is not None:
+                names = [self._name(job, rank) for rank in range(own.num_workers)]
                 try:
-                    self._workers[role] = [
+                    self._workers[job] = [
                         await asyncio.to_thread(ray.get_actor, name, NAMESPACE) for name in names
                     ]
                 except ValueError as error:

@@ -1,25 +1,21 @@
-"""The Ray actor that hosts one worker. Rank 0 also takes its role's calls, and shares them out."""
+"""The Ray actor that hosts one worker. Rank 0 also takes its job's calls, and divides them."""
 
 import asyncio
 import ipaddress
 import os
 import socket
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import Future, wait
-from functools import cached_property
-from itertools import chain, cycle, zip_longest
+from collections.abc import Awaitable
 from typing import Any
 
+from arctic_core.api.call import Call
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Role
-from arctic_core.api.sampler_engine import WeightPiece
 from arctic_core.errors import portable
 from arctic_core.plugins import Sampler
+from arctic_core.transports.ray.bucket_transfer import own_node
 from arctic_core.transports.ray.cluster import usable_cores
-from arctic_core.transports.ray.groups import Group, ReplicaGroup, ShardedGroup, outcome
-
-BUCKETS_IN_FLIGHT = 3
+from arctic_core.transports.ray.groups import Group, ReplicaGroup
+from arctic_core.transports.weight_transfer import WeightTransfer
 
 
 class RayWorker:
@@ -28,15 +24,12 @@ class RayWorker:
     The engine is imported in the methods, so that a driver needs no torch in memory to name this class.
     """
 
-    def __init__(self, role: Role, rank: int) -> None:
-        import ray
-
-        self._role, self._rank = role, rank
+    def __init__(self, job: str, rank: int) -> None:
+        self._name, self._rank = job, rank
         self._store: Any = None
-        self._node = str(ray.get_runtime_context().get_node_id())
 
     async def node(self) -> str:
-        return self._node
+        return own_node()
 
     async def open_store(self) -> tuple[str, int]:
         """Where the other ranks find this one. torch by itself would listen on every address."""
@@ -53,6 +46,7 @@ class RayWorker:
 
     async def start(
         self,
+        role: Role,
         config: ArcticRLClientConfig,
         sampler: Sampler,
         workers: list[Any],
@@ -73,57 +67,34 @@ class RayWorker:
             from arctic_core.engine.runner import start_job
 
             config = config.replace(cpu_threads=config.cpu_threads or max(1, usable_cores() // num_on_node))
-            starting = start_job(self._role, config, 0, sampler, shards if store else None)
+            starting = start_job(role, config, 0, sampler.create, shards if store else None)
             self._job = await asyncio.wrap_future(starting)
         except Exception as error:
             return portable(error)
-        self._group: Group = (ReplicaGroup if self._role is Role.SAMPLING else ShardedGroup)(
-            self, self._role, workers
-        )
+        self._group = (ReplicaGroup if role is Role.SAMPLING else Group)(self, self._name, workers)
         return None
 
     @property
     def engine(self) -> Any:
         return self._job.engine
 
-    async def call(self, method: str, arguments: dict[str, Any]) -> Any:
-        """An op for the whole role."""
-        try:
-            return await self._group.call(method, arguments)
-        except Exception as error:
-            return portable(error)
+    async def call(self, call: Call[Any, Any]) -> Any:
+        """A call on the whole job."""
+        return await _returning_errors(self._group.call(call))
 
-    async def work(self, method: str, arguments: dict[str, Any]) -> Any:
+    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any]) -> Any:
+        return await _returning_errors(self._group.sync_to(sampler, transfer))
+
+    async def work(self, call: Call[Any, Any]) -> Any:
         """This worker's part of one."""
-        try:
-            if method == "sync":
-                arguments = {**arguments, "pieces": self._pull(arguments["pieces"])}
-            return await asyncio.wrap_future(self._job.call(method, **arguments))
-        except Exception as error:
-            return portable(error)
+        return await _returning_errors(asyncio.wrap_future(self._job.call(call)))
 
-    async def bucket(self, index: int, node: str, slot: Any) -> Any:
-        return await self.work("bucket", {"index": index, "slot": slot if node == self._node else None})
 
-    @cached_property
-    def _slots(self) -> list[Any]:
-        from arctic_core.engine.distributed.buckets import Slot
-
-        return [Slot().address if hasattr(os, "memfd_create") else None for _ in range(BUCKETS_IN_FLIGHT)]
-
-    def _pull(self, sources: list[tuple[Any, int]]) -> Iterator[WeightPiece]:
-        """Each trainer's buckets, straight from that worker. This runs on the sampler's compute thread."""
-        by_worker = [[(worker, index) for index in range(count)] for worker, count in sources]
-        order = deque(each for each in chain.from_iterable(zip_longest(*by_worker)) if each)
-        slots, asked = cycle(self._slots), deque[Future[Any]]()
-        try:
-            while order or asked:
-                while order and len(asked) < BUCKETS_IN_FLIGHT:
-                    worker, index = order.popleft()
-                    asked.append(worker.bucket.remote(index, self._node, next(slots)).future())
-                yield from outcome(asked.popleft().result()).pieces()
-        finally:
-            wait(asked)  # so that nothing is written into a slot of the next sync
+async def _returning_errors(reply: Awaitable[Any]) -> Any:
+    try:
+        return await reply
+    except Exception as error:
+        return portable(error)
 
 
 def _keep_gloo_on(host: str) -> None:

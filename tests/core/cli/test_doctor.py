@@ -111,20 +111,20 @@ def test_steps_are_not_judged_on_weights_kept_in_bf16(doctor, cortex_server, rou
     assert (failed, {"gradient scale", "weight sync"} & passed) == ({}, {"weight sync"})
 
 
-def shifted(real, self, **arguments):
-    logprobs, entropies = real(self, **arguments)
-    return np.roll(logprobs, -1), entropies
+def shifted(real, self, *arguments):
+    outputs = real(self, *arguments)
+    return outputs | {"logprobs": np.roll(outputs["logprobs"], -1)}
 
 
-def doubled(real, self, learning_rate, **arguments):
+def doubled(real, self, *arguments):
     """The loss that it reports stays right, so the start-up probes see nothing."""
     for weight in self._parameters.values():
         weight.grad *= 2
-    return real(self, learning_rate, **arguments)
+    return real(self, *arguments)
 
 
-def forgetful(real, self, **arguments):
-    loaded = real(self, **arguments)
+def forgetful(real, self, *arguments):
+    loaded = real(self, *arguments)
     self._optimizer.state.clear()
     return loaded
 
@@ -146,7 +146,7 @@ FAULTS = {
     "gradient clipping": (
         Trainer,
         "step",
-        lambda real, self, learning_rate, **_: real(
+        lambda real, self, learning_rate, _: real(
             self, learning_rate, self.config.optimizer.replace(max_grad_norm=None)
         ),
     ),

@@ -81,7 +81,7 @@ BAD_CALLS = [
         lambda c: c.fwd_bwd([], loss="dpo"),
         "Unknown loss 'dpo'. Choose from: cross_entropy, ppo. .*a function",
     ),
-    (lambda c: c.fwd_bwd([Sample([4, 5])], loss="linear_entropy"), "Pass the function itself"),
+    (lambda c: c.fwd_bwd([Sample([4, 5])], loss="linear_outputs"), "Pass the function itself"),
     (lambda c: c.generate([[4]], {"logprobs": 5}), "logprobs=5 is not a setting.*Leave it out"),
     (lambda c: c.fwd_bwd([], loss=PPOLoss), "such as PPOLoss()"),
     (lambda c: c.fwd_bwd([], loss=PPOLoss(clip_hi=1)), "Did you mean 'clip_high'"),

@@ -1,4 +1,5 @@
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ import torch
 
 from arctic_core import CrossEntropyLoss, OptimizerConfig, PPOLoss, StateError
 from arctic_core.engine import scorer
+from arctic_core.engine.runner import compute_thread
 from tests.support import reference
 from tests.support.tiny_models import VOCAB_SIZE
 
@@ -212,3 +214,22 @@ def test_a_scoring_pass_is_reused_only_for_the_same_rows_and_weights(settings, m
     assert num_training_passes(between=step_both) == 1
     assert [num_training_passes(), num_training_passes(samples[1:])] == [1, 1]
     reference.assert_same_state(reference.saved_state(scoring), reference.saved_state(plain))
+
+
+def test_cpu_threads_leaves_the_programs_own_threads_alone(make_client):
+    def in_a_new_thread():
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(torch.get_num_threads).result()
+
+    before = (
+        torch.get_num_threads(),
+        in_a_new_thread(),
+        compute_thread().submit(torch.get_num_threads).result(),
+    )
+    wanted = before[0] + 1
+    client = make_client(cpu_threads=wanted, sampling_gpus=0)
+    assert compute_thread().submit(torch.get_num_threads).result() == wanted
+    assert (torch.get_num_threads(), in_a_new_thread()) == before[:2]
+    client.shutdown()
+    make_client(sampling_gpus=0)
+    assert compute_thread().submit(torch.get_num_threads).result() == before[1]

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from arctic_core import Capabilities, InputError, Op, PPOLoss, WireError
+from arctic_core.ops.definitions import ForwardBackward
 from arctic_core.wire import chunks, frames, native
 from arctic_core.wire.frames import BFloat16
 from tests.support import reference
@@ -179,7 +180,7 @@ LIMITS = Capabilities(vocab_size=100, max_seq_len=1 << 30, has_tokenizer=False, 
 
 def packed_request(samples):
     loss = PPOLoss(kl_coef=0.5, dual_clip=None)
-    body = {"batch": loss.batch(samples), "loss": loss, "temperature": 0.5}
+    body = ForwardBackward(loss.batch(samples), loss, 0.5)
     return body, frames.decode(b"".join(frames.encode(native.pack_body(body))))[0]
 
 
@@ -187,8 +188,8 @@ def packed_request(samples):
 def test_a_ragged_batch_unpacks_to_itself(samples):
     body, packed = packed_request(samples)
     found = native.unpack_body(Op.FORWARD_BACKWARD, packed, LIMITS)
-    assert found["loss"] == body["loss"]
-    assert plain(vars(found["batch"])) == plain(vars(body["batch"]))
+    assert found.loss == body.loss
+    assert plain(vars(found.batch)) == plain(vars(body.batch))
 
 
 def test_a_batch_that_would_unpack_too_large_is_refused():

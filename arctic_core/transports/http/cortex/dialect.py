@@ -20,11 +20,11 @@ from arctic_core.api.results import (
     LossResult,
     StepResult,
     SyncResult,
+    WeightNorms,
     combine_losses,
 )
-from arctic_core.api.samples import Floats, Sample
+from arctic_core.api.samples import Columns, Floats, Sample
 from arctic_core.api.sampling_params import SequenceRequest
-from arctic_core.api.transport import Op, Request
 from arctic_core.api.validated import Settings
 from arctic_core.errors import (
     BackendError,
@@ -33,6 +33,7 @@ from arctic_core.errors import (
     StateError,
     UnsupportedError,
 )
+from arctic_core.ops import definitions as ops
 from arctic_core.transports.http.connection.rest import LostReplyError, RefusedError
 from arctic_core.transports.http.cortex import payloads
 from arctic_core.transports.http.cortex.gathering import Gatherer
@@ -81,7 +82,7 @@ class CortexDialect(Dialect):
         self._has_gradient = False
         self._step_may_be_pending = False
         self._count_is_confirmed = False
-        self._gatherer = Gatherer(super().generate)
+        self._gatherer = Gatherer(self.generate_in_parts)
 
     @property
     def generate_limits(self) -> tuple[int, int]:
@@ -92,27 +93,25 @@ class CortexDialect(Dialect):
             "/generate", payload, "generate", job_id, {"sub_job_id": job_id}, is_generation=is_generation
         )
 
-    async def generate(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
-        return await self._gatherer.generate(job_id, sequences)
+    async def generate(self, job_id: str, op: ops.Generate) -> list[Generation]:
+        return await self._gatherer.generate(job_id, op.sequences)
 
     async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
         version = None if self.shared else self.weight_version
         result = await self.sample(job_id, payloads.generate_payload(sequences), is_generation=True)
         return payloads.generations(result, len(sequences), version)
 
-    async def forward(
-        self, job_id: str, batch: Batch, temperature: float, entropy: bool
-    ) -> tuple[Floats, None]:
-        logprobs = np.zeros(batch.num_targets, np.float32)
-        if job_id != self.jobs.training:
-            for part, targets in batch.parts(MAX_SAMPLER_TOKENS, MAX_ROWS, padded=False):
+    async def forward(self, job_id: str, op: ops.Forward) -> Columns:
+        scored = []
+        if job_id == self.jobs.training:
+            self.capabilities.require({Feature.SCORING})
+            for part, targets in op.batch.parts(MAX_FORWARD_CELLS, MAX_ROWS, padded=True):
+                scored.append(({"logprobs": await self._score(part, op.temperature)}, targets))
+        else:
+            for part, targets in op.batch.parts(MAX_SAMPLER_TOKENS, MAX_ROWS, padded=False):
                 result = await self.sample(job_id, payloads.scoring_payload(part))
-                logprobs[targets] = payloads.prompt_logprobs(result, part)
-            return logprobs, None
-        self.capabilities.require({Feature.SCORING})
-        for part, targets in batch.parts(MAX_FORWARD_CELLS, MAX_ROWS, padded=True):
-            logprobs[targets] = await self._score(part, temperature)
-        return logprobs, None
+                scored.append(({"logprobs": payloads.prompt_logprobs(result, part)}, targets))
+        return op.batch.gather(op.outputs, scored)
 
     async def _score(self, batch: Batch, temperature: float) -> Floats:
         padded = payloads.Padded(batch, self.quirks.num_ranks)
@@ -142,17 +141,17 @@ class CortexDialect(Dialect):
     def runs_there(self, loss: Loss, batch: Batch) -> bool:
         return payloads.fits_grpo(loss, batch)
 
-    async def backward(self, job_id: str, batch: Batch, loss: Loss, temperature: float) -> LossResult:
+    async def backward(self, job_id: str, op: ops.ForwardBackward) -> LossResult:
         self._has_gradient = True
-        parts = [part for part, _ in batch.parts(MAX_BACKWARD_CELLS, MAX_ROWS, padded=True)]
+        parts = [part for part, _ in op.batch.parts(MAX_BACKWARD_CELLS, MAX_ROWS, padded=True)]
         if not parts:
             await self._add_zero_gradient()
             return LossResult(0.0, {"num_targets": 0.0})
-        results = [await self.grpo(part, loss, temperature) for part in parts]
+        results = [await self.grpo(part, op.loss, op.temperature) for part in parts]
         scale = self.quirks.loss_scale
         return combine_losses(
             [
-                payloads.loss_result(result, loss, part, scale)
+                payloads.loss_result(result, op.loss, part, scale)
                 for result, part in zip(results, parts, strict=True)
             ]
         )
@@ -160,27 +159,25 @@ class CortexDialect(Dialect):
     async def _add_zero_gradient(self) -> None:
         await self.grpo(LINEAR_LOSS.batch([_FILLER]), LINEAR_LOSS, 1.0)
 
-    async def control(self, request: Request) -> Any:
-        match request.op:
-            case Op.STEP:
-                return await self._step(request.body["learning_rate"])
-            case Op.DISCARD_GRADIENTS:
-                return await self._discard_gradients()
-            case Op.SYNC_WEIGHTS:
-                return await self._sync()
-            case Op.EMPTY_CACHE if request.job_id == self.jobs.sampling:
-                return await self._reset_prefix_cache()
-            case Op.WEIGHT_NORM:
-                raise UnsupportedError(
-                    "Cortex Training does not show its weights. To check a sync, compare the log-probs of "
-                    "generate with those of fwd_no_grad."
-                )
-        return None  # each role has GPUs of its own, so there is nothing for sleep to free
+    async def weight_norm(self, job_id: str, op: ops.WeightNorm) -> WeightNorms:
+        raise UnsupportedError(
+            "Cortex Training does not show its weights. To check a sync, compare the log-probs of "
+            "generate with those of fwd_no_grad."
+        )
+
+    async def sleep(self, job_id: str, op: ops.Sleep | ops.Wake) -> None:
+        """Each job has GPUs of its own, so there is nothing to free."""
+
+    wake = sleep
+
+    async def empty_cache(self, job_id: str, op: ops.EmptyCache) -> None:
+        if job_id == self.jobs.sampling:
+            await self._reset_prefix_cache()
 
     async def _reset_prefix_cache(self) -> None:
         await self._operation("reset-prefix-cache", self.jobs.sampling, {"drain": True, "timeout_s": 30.0})
 
-    async def _sync(self) -> SyncResult:
+    async def sync_weights(self, job_id: str, op: ops.SyncWeights) -> SyncResult:
         route = {"source_sub_job_id": self.jobs.training, "target_sub_job_ids": [self.jobs.sampling]}
         adapter_only = {"weight_format": "lora"} if self.config.lora else {}
         await self._operation("weight-sync", self.jobs.training, route | adapter_only)
@@ -194,7 +191,7 @@ class CortexDialect(Dialect):
         await self.checkpoints.discard(evidence)
         return evidence.global_step
 
-    async def _step(self, rate: float | None) -> StepResult:
+    async def step(self, job_id: str, op: ops.Step) -> StepResult:
         if not (self._has_gradient or self.shared):
             raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
         if self._step_may_be_pending and self.global_step is None:
@@ -202,7 +199,7 @@ class CortexDialect(Dialect):
                 "An earlier step may or may not have been taken. Load a checkpoint before training on."
             )
         await self.job.settle()
-        schedule = self.config.optimizer
+        schedule, rate = self.config.optimizer, op.learning_rate
         if rate is None:
             if self.global_step is None and (schedule.warmup_steps or schedule.schedule != "constant"):
                 self.global_step = await self._count_steps()
@@ -268,7 +265,7 @@ class CortexDialect(Dialect):
             await self.job.collect(await self.job.post("/step", {"learning_rate": 0.0}, resend=False), "step")
         self._step_may_be_pending = was_pending
 
-    async def _discard_gradients(self) -> None:
+    async def discard_gradients(self, job_id: str, op: ops.DiscardGradients) -> None:
         if self._has_gradient or self.shared:
             if not self.quirks.loads_optimizer:
                 raise StateError(
@@ -284,12 +281,12 @@ class CortexDialect(Dialect):
             await self.checkpoints.discard(before)
             self.global_step, self._has_gradient, self._count_is_confirmed = before.global_step, False, True
 
-    async def load(self, path: str | None, weights_only: bool) -> CheckpointResult:
-        if weights_only and self.quirks.loads_optimizer:
+    async def load_checkpoint(self, job_id: str, op: ops.LoadCheckpoint) -> CheckpointResult:
+        if op.weights_only and self.quirks.loads_optimizer:
             raise UnsupportedError(
                 f"This job on Cortex Training cannot load weights alone. {WITHOUT_OPTIMIZER}"
             )
-        entry = self.checkpoints.find(path)
+        entry = self.checkpoints.find(op.path)
         pointer, num_gpus = entry.record, self.config.training_gpus
         if self.quirks.loads_optimizer and pointer.num_training_gpus not in (None, num_gpus):
             raise CheckpointError(
@@ -298,17 +295,17 @@ class CortexDialect(Dialect):
                 + WITHOUT_OPTIMIZER
             )
         await self.job.settle()
-        await self.checkpoints.load(entry, weights_only=weights_only)
+        await self.checkpoints.load(entry, weights_only=op.weights_only)
         if self._has_gradient:  # whether a load clears it is not documented
             await self._flush_gradient()
             await self.checkpoints.restore(pointer)
             self._has_gradient = False
-        self.global_step = 0 if weights_only else pointer.global_step
+        self.global_step = 0 if op.weights_only else pointer.global_step
         self.checkpoints.step_offset = pointer.step_offset
         if not self.quirks.loads_optimizer:  # nor is where the service then counts from
             self.checkpoints.step_offset += self.global_step - await self._count_steps()
         if self.jobs.sampling:
-            await self._sync()
+            await self.sync_weights(job_id, ops.SyncWeights())
         return CheckpointResult(str(entry.folder), self.global_step)
 
     async def keep_alive(self) -> None:

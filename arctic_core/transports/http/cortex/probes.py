@@ -16,6 +16,7 @@ from arctic_core.api.losses import PPOLoss
 from arctic_core.api.samples import Floats, Sample
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest
 from arctic_core.errors import BackendError
+from arctic_core.ops.definitions import Forward
 from arctic_core.transports.http.connection.rest import RefusedError
 from arctic_core.transports.http.cortex.dialect import CortexDialect
 from arctic_core.transports.http.cortex.payloads import UnreadableLogprobsError, number
@@ -25,7 +26,9 @@ T = TypeVar("T")
 logger = logging.getLogger(__name__)
 
 # What no version of the API offers. The rest is probed.
-NEVER = frozenset({Feature.ENTROPY, Feature.REFERENCE_TEMPERATURE, Feature.STEP_OPTIMIZER})
+NEVER = frozenset(
+    {Feature.ENTROPY, Feature.REFERENCE_TEMPERATURE, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD}
+)
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
 # Far below any real log-prob, so that every token is clipped and has no gradient.
 CLIPPED_OLD_LOGPROB = -70.0
@@ -109,7 +112,8 @@ class Probes:
         dialect.quirks = dialect.quirks.replace(loss_scale=scale)
 
     async def _score(self, job_id: str, temperature: float = 1.0) -> Floats:
-        logprobs, _ = await self._dialect.forward(job_id, self._unweighted(), temperature, False)
+        op = Forward(self._unweighted(), temperature, ("logprobs",))
+        logprobs = (await self._dialect.forward(job_id, op))["logprobs"]
         if not (logprobs.any() and np.isfinite(logprobs).all()):
             raise UnreadableLogprobsError(f"Sub-job {job_id} gives log-probs that are all 0, or not finite.")
         return logprobs.reshape(self._num_copies, -1)

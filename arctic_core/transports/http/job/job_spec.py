@@ -99,6 +99,7 @@ def reference_job_config(config: ArcticRLClientConfig) -> ArcticRLClientConfig |
         training_gpus=config.log_prob_gpus,
         sampling_gpus=0,
         log_prob_gpus=0,
+        models={},
         requires={Feature.SCORING, *at_temperature},
         cortex=config.cortex.replace(training_config=passed),
     )

@@ -5,7 +5,9 @@ import peft
 import pytest
 import torch
 
+from tests.core.client.test_named_models import check_critic
 from tests.support import published_models as published
+from tests.support import reference
 from tests.support.published_models import client_scores, publish, scores, stored_tensors, train
 
 pytestmark = pytest.mark.filterwarnings(
@@ -56,3 +58,9 @@ def test_two_workers_train_and_export_as_one(family, form, adapter, make_client,
     assert two.keys() == values.keys()
     for name in two if not adapter else ():
         assert torch.equal(two[name], values[name].float()) == ("vision" in name or "projector" in name), name
+
+
+def test_a_critic_on_two_workers_beside_the_policy(make_client, tmp_path):
+    client = make_client(sampling_gpus=0, models={"critic": {"head": "value", "trained": True, "gpus": 2}})
+    check_critic(client.model("critic"), tmp_path / "critic")
+    assert reference.train(client, 1).global_step == 1
