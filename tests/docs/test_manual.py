@@ -4,6 +4,7 @@ import shlex
 from types import ModuleType
 
 import pytest
+import torch
 
 import arctic_core
 from arctic_core import (
@@ -11,6 +12,7 @@ from arctic_core import (
     CortexConfig,
     CrossEntropyLoss,
     LoraConfig,
+    ModelConfig,
     OptimizerConfig,
     PPOLoss,
     SamplingParams,
@@ -29,6 +31,18 @@ def test_the_code_on_the_client_page_runs(client):
         exec(block, scope)
     assert len(scope["out"].token_ids) == len(scope["out"].logprobs) > 0
     assert "margin" in client.fwd_bwd(reference.grouped_samples(), scope["preference"]).result().metrics
+
+
+def test_the_worked_critic_learns():
+    exec(*code_blocks("further-models.md"), scope := {})
+    assert scope["squared_error"](scope["samples"], map(torch.tensor, scope["values"])) < scope["before"]
+
+
+def test_each_file_that_the_architecture_names_exists():
+    files = {"/" + path.as_posix() for path in DOCS.parent.glob("[at]*/**/*.py")}
+    names = re.findall(r"`([\w/]+\.py)`", (DOCS / "architecture.md").read_text())
+    assert len(names) > 20
+    assert [name for name in names if not any(file.endswith(f"/{name}") for file in files)] == []
 
 
 CONFIG_TABLES = [
@@ -51,6 +65,7 @@ PPO_KEYS = PPOLoss.model_fields.keys() - CrossEntropyLoss.model_fields.keys()
             ["connecting.md#Settings", "cortex.md#The service's own settings"],
             id="cortex",
         ),
+        pytest.param(ModelConfig.model_fields, ["further-models.md#Settings"], id="models"),
         pytest.param(SamplingParams.model_fields, ["client.md#Sampling parameters"], id="sampling"),
         pytest.param(PPO_KEYS, ["client.md#Losses"], id="ppo"),
         pytest.param(ERRORS, ["client.md#Errors"], id="errors"),
