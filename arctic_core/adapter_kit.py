@@ -2,6 +2,7 @@
 
 from arctic_core.api.jobs import scoring_features
 from arctic_core.api.row_keys import row_key
+from arctic_core.cli.recipes import read_overrides
 from arctic_core.errors import suggest
 from arctic_core.run_events import RUN_FOLDER_VARIABLE, RunSummary, StepReport, report_config, report_notice
 from arctic_core.transports.ray.cluster import existing_ray_address, usable_cores
@@ -13,6 +14,7 @@ __all__ = [
     "RunSummary",
     "StepReport",
     "existing_ray_address",
+    "read_overrides",
     "report_config",
     "report_notice",
     "row_key",

@@ -6,17 +6,23 @@ from typing import Any
 
 from arctic_core import ArcticRLClientConfig, ConfigError
 from arctic_core.adapter_kit import existing_ray_address
+from arctic_plugins.adapter.notices import notify
 
-FRAMEWORKS_OWN = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
-ADAPTERS_OWN = ("merge_lora",)
+FRAMEWORK_KEYS = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
+ADAPTER_KEYS = ("merge_lora",)
+# arctic-platform's HTTP client started a server of its own. The in-process engine takes its place.
+OLD_PROTOCOLS = {"http": "inprocess"}
 # As both frameworks spell the precisions that the backend has.
-BF16, FP32 = ("bf16", "bfloat16"), ("fp32", "float32", "32", 32)
+FP32 = ("fp32", "float32", "32", 32)
+PRECISIONS = ("bf16", "bfloat16", *FP32)
 
 
-def unsupported(table: Mapping[str, tuple[Any, ...]], read: Callable[[str], Any]) -> list[str]:
+def unsupported(
+    table: Mapping[str, tuple[Any, ...]], read: Callable[[str], Any], prefix: str = ""
+) -> list[str]:
     """`table` gives the values that we can honour for each key. An unset key is fine."""
     return [
-        f"{key}={value} (use {' or '.join(dict.fromkeys(map(str, supported))) or 'null'})"
+        f"{prefix}{key}={value} (use {' or '.join(dict.fromkeys(map(str, supported))) or 'null'})"
         for key, supported in table.items()
         if (value := read(key)) is not None and value not in supported
     ]
@@ -27,10 +33,15 @@ def refuse(problems: list[str]) -> None:
         raise ConfigError("The Arctic backend cannot honour: " + "; ".join(problems) + ".")
 
 
+def name_ignored(keys: list[str]) -> None:
+    if keys:
+        notify(f"These have no effect: {', '.join(keys)}.")
+
+
 def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> ArcticRLClientConfig:
     """`derived` is what the framework's own settings imply."""
-    chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTERS_OWN}
-    for key in FRAMEWORKS_OWN:
+    chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTER_KEYS}
+    for key in FRAMEWORK_KEYS:
         if key in chosen:
             raise ConfigError(f"remote_backend.{key} would contradict the framework's settings. Set those.")
     if not chosen.get("url") and _is_on_a_cluster():

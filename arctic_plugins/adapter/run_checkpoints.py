@@ -4,13 +4,12 @@ Both frameworks write over whatever is in their folder. So a run that does not c
 there gets a subfolder, `run_<n>`, and a record in each step's folder says whose it is.
 """
 
-import logging
 import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Self
 
@@ -19,8 +18,7 @@ from filelock import FileLock, Timeout
 from arctic_core import Catalogue, CheckpointError, ConfigError, Entry, Origin, Record, folders
 from arctic_plugins.adapter import adaptive_kl
 from arctic_plugins.adapter.notices import notify
-
-logger = logging.getLogger(__name__)
+from arctic_plugins.adapter.rescue import Rescue
 
 LOADER_STATE = "data.pt"
 # What either framework keeps in a step's folder, beside the policy's own folder.
@@ -42,9 +40,8 @@ class Layout:
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    return {
-        name: zlib.crc32((folder / name).read_bytes()) for name in STATE_FILES if (folder / name).exists()
-    }
+    files = (folder / name for name in STATE_FILES)
+    return {file.name: zlib.crc32(file.read_bytes()) for file in files if file.exists()}
 
 
 class StepRecord(Record):
@@ -66,18 +63,16 @@ class StepRecord(Record):
     def read(cls, folder: Path) -> Self:
         if super().is_in(folder):
             return super().read(folder)
-        step = int(folder.name.rpartition("_")[2])
+        step = _number(folder)
         return cls(format_version=1, run_id="unrecorded", saved_at_ns=step, global_step=step)
 
 
-def _run_number(folder: Path) -> int:
-    found = re.fullmatch(r"run_(\d+)", folder.name)
-    return int(found[1]) if found else 0
+def _number(folder: Path) -> int:
+    return int(folder.name.rpartition("_")[2])
 
 
-def _places(root: Path) -> Iterator[Path]:
-    yield root
-    yield from (root / f"run_{number}" for number in count(2))
+def _is_later_run(folder: Path) -> bool:
+    return bool(re.fullmatch(r"run_0*[1-9]\d*", folder.name))
 
 
 class RunCheckpoints:
@@ -90,30 +85,25 @@ class RunCheckpoints:
         self._catalogue = Catalogue(StepRecord, self._root, origin)
         self._locks = ExitStack()
         self._earlier_ids: set[str] = set()
-        self._start = self._named(resume) if isinstance(resume, str) else self._latest() if resume else None
-        if self._start:
-            self._verify(self._start)
-        if self._start and self._continues(self._start):
-            self.folder, self._earlier_ids = self._start.folder.parent, set(self._start.record.lineage)
+        start = self._named(resume) if isinstance(resume, str) else self._latest() if resume else None
+        if start:
+            self._verify(start)
+        continues = bool(start and start.is_resumed and self._is_last_step(start))
+        if start and continues:
+            self.folder, self._earlier_ids = start.folder.parent, set(start.record.lineage)
             if not self._lock(self.folder, "run", LOCK_WAIT_S):
                 raise ConfigError(f"The run in {self.folder} is still going on. {self._ways_on()}")
         else:
-            self._start = self._start and replace(self._start, is_resumed=False)
-            self.folder = self._claim(
-                self._root, "run", lambda place: not any(self._catalogue.entries(place))
-            )
+            self.folder = self._claim(self._root, "run", lambda each: not any(self._catalogue.entries(each)))
             if self.folder != self._root and saves:
-                notify(logger, f"{self._root} holds another run, so this one saves in {self.folder}.")
+                notify(f"{self._root} holds another run, so this one saves in {self.folder}.")
         self._catalogue.root = self.folder
-        if self._start:
-            self._catalogue.continue_from(self._start)
-            notify(
-                logger, f"Resuming after step {self._start.record.global_step}, from {self._start.folder}."
-            )
-
-    @property
-    def start(self) -> Path | None:
-        return self._start.folder if self._start else None
+        self.start = self.last_checkpoint = start.folder if start else None
+        self.rescue = Rescue(self.folder)
+        if start:
+            # A run from a named checkpoint is a branch, and prunes none of the earlier ones.
+            self._catalogue.continue_from(replace(start, is_resumed=continues and resume is True))
+            notify(f"Resuming after step {start.record.global_step}, from {start.folder}.")
 
     def _ways_on(self) -> str:
         return (
@@ -130,24 +120,27 @@ class RunCheckpoints:
         if errors and not found:
             raise CheckpointError(f"{errors[0]} {self._ways_on()}")
         for error in errors:
-            notify(logger, f"Passing over a checkpoint. {error}")
+            notify(f"Passing over a checkpoint. {error}")
         marked = f"global_step_{marker.read_text(errors='replace').strip()}"
         return next((entry for entry in found if entry.folder.name == marked), found[-1] if found else None)
 
     def _latest(self) -> Entry[StepRecord] | None:
         """Of the last run to start that has this one's model, adapter, data and reward."""
-        numbered = sorted(filter(_run_number, self._root.glob("run_*")), key=_run_number, reverse=True)
-        refusal = None
-        for place in (*numbered, self._root):
-            if entry := self._latest_in(place):
-                if not (differences := self._catalogue.origin.differences(entry.record.origin)):
-                    return replace(entry, is_resumed=True)
-                refusal = refusal or self._refusal(entry, differences)
-        if refusal:
-            raise ConfigError(refusal)
+        numbered = sorted(filter(_is_later_run, self._root.glob("run_*")), key=_number, reverse=True)
+        other_runs = []
+        for entry in filter(None, map(self._latest_in, (*numbered, self._root))):
+            if (entry := self._compared(entry)).is_resumed:
+                return entry
+            other_runs.append(entry)
+        if other_runs:
+            raise ConfigError(self._refusal(other_runs[0]))
         return None
 
-    def _refusal(self, entry: Entry[StepRecord], differences: list[str]) -> str:
+    def _compared(self, entry: Entry[StepRecord]) -> Entry[StepRecord]:
+        return replace(entry, is_resumed=not self._catalogue.origin.differences(entry.record.origin))
+
+    def _refusal(self, entry: Entry[StepRecord]) -> str:
+        differences = self._catalogue.origin.differences(entry.record.origin)
         text = f"Cannot resume the run in {entry.folder.parent}: {'; '.join(differences)}. {self._ways_on()}"
         if self._model_differences(entry):
             return text
@@ -164,7 +157,7 @@ class RunCheckpoints:
         entry = Entry(folder, StepRecord.read(folder))
         if differences := self._model_differences(entry):
             raise ConfigError(f"Cannot resume from {folder}: {'; '.join(differences)}. Use its settings.")
-        return entry
+        return self._compared(entry)
 
     def _verify(self, entry: Entry[StepRecord]) -> None:
         """Both frameworks would go on without a lost file, from the first row of the data."""
@@ -174,15 +167,12 @@ class RunCheckpoints:
                 f"checkpoint, set {self._layout.from_path}FOLDER. {self._ways_on()}"
             )
 
-    def _continues(self, start: Entry[StepRecord]) -> bool:
+    def _is_last_step(self, start: Entry[StepRecord]) -> bool:
         """Whether it is the last step of a run in our folder, so that saving there replaces nothing."""
         place, root = start.folder.parent.resolve(), self._root.resolve()
-        steps = [int(each.name.rpartition("_")[2]) for each in place.iterdir() if StepRecord.is_in(each)]
-        return (
-            (place == root or (place.parent == root and _run_number(place) > 0))
-            and max(steps, default=0) == start.record.global_step
-            and not self._catalogue.origin.differences(start.record.origin)
-        )
+        last = max(map(_number, filter(StepRecord.is_in, place.iterdir())), default=0)
+        is_in_root = place == root or (place.parent == root and _is_later_run(place))
+        return is_in_root and last == start.record.global_step
 
     def _lock(self, place: Path, name: str, wait_s: float = 0) -> bool:
         try:
@@ -197,7 +187,8 @@ class RunCheckpoints:
         return True
 
     def _claim(self, root: Path, name: str, is_free: Callable[[Path], bool]) -> Path:
-        return next(place for place in _places(root) if is_free(place) and self._lock(place, name))
+        places = chain([root], (root / f"run_{number}" for number in count(2)))
+        return next(place for place in places if is_free(place) and self._lock(place, name))
 
     def export_folder(self, given: str, outputs: tuple[str, ...]) -> Path:
         """For a framework that exports elsewhere. `outputs` are the patterns of what it writes there."""
@@ -211,14 +202,13 @@ class RunCheckpoints:
             return set()
 
         def is_free(place: Path) -> bool:
-            return bool(owners(place) & self._earlier_ids) or not any(
-                any(place.glob(each)) for each in outputs
-            )
+            has_outputs = any(any(place.glob(pattern)) for pattern in outputs)
+            return not has_outputs or bool(owners(place) & self._earlier_ids)
 
         place = self._claim(root, "exports", is_free)
         folders.write_file(place / EXPORT_OWNERS, " ".join([*self._earlier_ids, self._catalogue.run_id]))
         if place != root:
-            notify(logger, f"{root} holds another run's exports, so this run's go to {place}.")
+            notify(f"{root} holds another run's exports, so this run's go to {place}.")
         return place
 
     @contextmanager
@@ -246,9 +236,10 @@ class RunCheckpoints:
             yield folder
             self._catalogue.new_record(step, checksums=_checksums(folder)).write(folder)
         clear_drafts()
-        for older in self._catalogue.surplus(folder, num_to_keep):
+        for older in self._catalogue.surplus(folder, None if self.rescue.is_saving else num_to_keep):
             delete(older)
             folders.remove_if_empty(older)
+        self.last_checkpoint, self.rescue.has_unsaved_update = folder, False
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -260,8 +251,8 @@ class RunCheckpoints:
             raise CheckpointError(f"{getattr(error, 'cause', error)} {self._ways_on()}") from error
 
     def report_if_finished(self, step: int, total_steps: int) -> bool:
-        if finished := self._start is not None and step >= total_steps:
-            notify(logger, f"The run has finished its {total_steps} steps already. {self._ways_on()}")
+        if finished := self.start is not None and step >= total_steps:
+            notify(f"The run has finished its {total_steps} steps already. {self._ways_on()}")
         return finished
 
     def close(self) -> None:

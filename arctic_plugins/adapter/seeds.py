@@ -1,4 +1,4 @@
-"""Seeds that depend on a request's place in the run, so that any backend, a retry or a resume repeats it."""
+"""Seeds that depend on where in the run a request is, so that any backend, a retry or a resume repeats it."""
 
 import hashlib
 from collections import Counter
@@ -14,13 +14,13 @@ class Seeds:
         self._run_seed = run_seed
         self._times_asked: Counter[Hashable] = Counter()
 
-    def draw(self, place: Hashable, prompt: Sequence[int], attempt: int = 0) -> int:
-        """A prompt that is asked again from one place gets a new seed. Each attempt starts over."""
-        key = place, attempt, hash(row_key(np.asarray(prompt, np.int64)))
+    def draw(self, rollout_id: Hashable, prompt: Sequence[int], attempt: int = 0) -> int:
+        """A prompt that is asked again under one id gets a new seed. Each attempt starts over."""
+        key = rollout_id, attempt, hash(row_key(np.asarray(prompt, np.int64)))
         self._times_asked[key] += 1
-        text = repr((self._run_seed, place, self._times_asked[key]))
+        text = repr((self._run_seed, rollout_id, self._times_asked[key]))
         return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())
 
     def forget(self) -> None:
-        """Call this once no earlier place can come up again."""
+        """Call this once no earlier id can come up again."""
         self._times_asked.clear()

@@ -28,21 +28,19 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-def sampling_params(given: Mapping[str, Any], room: int) -> SamplingParams:
-    """As in vLLM, a reply that would not fit in `room` tokens is cut short."""
+def sampling_params(given: Mapping[str, Any], tokens_left: int) -> SamplingParams:
+    """As in vLLM, a reply that would not fit in `tokens_left` tokens is cut short."""
     values = {key: value for key, value in given.items() if value is not None}
     if values.pop("logprobs", 0) > 1:
         raise InputError(f"logprobs={given['logprobs']}, but only the sampled token's is known. Use 0 or 1.")
-    limit = max(1, min(values.get("max_tokens", room), room))
+    limit = max(1, min(values.get("max_tokens", tokens_left), tokens_left))
     values |= {"max_tokens": limit, "min_tokens": min(values.get("min_tokens", 0), limit)}
     return SamplingParams(**{"logprobs_mode": "processed", **values})
 
 
 def engine_settings(name: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The client's settings, and the keys that have no effect."""
-    remote_backend.refuse(
-        [f"{name}.{problem}" for problem in remote_backend.unsupported(SUPPORTED, given.get)]
-    )
+    remote_backend.refuse(remote_backend.unsupported(SUPPORTED, given.get, f"{name}."))
     settings = {ours: given[theirs] for theirs, ours in ENGINE_KEYS.items() if given.get(theirs)}
     if given.get("dtype") == "float32":
         settings["dtype"] = "float32"

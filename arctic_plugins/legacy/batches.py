@@ -11,6 +11,7 @@ from arctic_core import InputError, PPOLoss, Sample, UnsupportedError
 from arctic_plugins.adapter import verl_loss_names
 
 FIELDS = {**verl_loss_names.FIELDS, "loss_mask": "response_mask"}
+AGGREGATIONS = ("token-mean", "seq-mean-token-sum", "seq-mean-token-sum-norm", "seq-mean-token-mean")
 POST_PROCESSORS = {"apply_temperature", "compute_entropy_and_logprobs", "compute_logprobs"}
 # Where column `i` is about token `i + 1`, a row's last token has this: as good as 0, but above any log-prob.
 # So log-probs that come back show their own alignment, however their rows were picked or ordered.
@@ -101,10 +102,8 @@ class PaddedBatch:
 
     def training(self) -> tuple[list[Sample], PPOLoss]:
         actor = self.meta.get("actor_config") or {}
-        kind = (
-            self.processing.get("loss_fn"),
-            (self.meta.get("policy_loss_config") or {}).get("loss_mode", "vanilla"),
-        )
+        loss_mode = (self.meta.get("policy_loss_config") or {}).get("loss_mode", "vanilla")
+        kind = self.processing.get("loss_fn"), loss_mode
         if kind != ("verl_grpo", "vanilla"):
             raise UnsupportedError(
                 f"The old client has only loss_fn='verl_grpo' with loss_mode='vanilla', not {kind}. "
@@ -128,17 +127,12 @@ class PaddedBatch:
             raise InputError("loss_mask differs from response_mask, which alone counts. Make them equal.")
         for name in {"old_logprobs", "ref_logprobs"} & set(loss.required_fields):
             columns[name] = self._token_aligned(FIELDS[name], columns[name], mask)
-        return self._samples(columns | {"weights": self._weights(actor, columns["loss_mask"])}), loss
-
-    def _weights(self, actor: Mapping[str, Any], mask: Tensor) -> Tensor:
-        counts, mode = mask.sum(1, keepdim=True), actor.get("loss_agg_mode", "token-mean")
-        num_rows = float(self.meta.get("global_batch_size") or counts.count_nonzero())
-        divisors = {
-            "token-mean": float(self.meta.get("batch_num_tokens") or counts.sum()),
-            "seq-mean-token-sum": num_rows,
-            "seq-mean-token-sum-norm": num_rows * (actor.get("loss_scale_factor") or mask.shape[1]),
-            "seq-mean-token-mean": num_rows * counts,
-        }
-        if mode not in divisors:
-            raise InputError(f"loss_agg_mode={mode!r} is not one of {', '.join(divisors)}.")
-        return mask / torch.as_tensor(divisors[mode]).clamp(min=1)
+        if (mode := actor.get("loss_agg_mode", "token-mean")) not in AGGREGATIONS:
+            raise InputError(f"loss_agg_mode={mode!r} is not one of {', '.join(AGGREGATIONS)}.")
+        # The loss averages over this call, which may be only a part of the batch that `meta` counts.
+        own, key = (mask, "batch_num_tokens") if mode == "token-mean" else (mask.any(1), "global_batch_size")
+        scale = float(own.sum() / total) if (total := self.meta.get(key)) else 1.0
+        if mode.endswith("-norm"):
+            scale /= actor.get("loss_scale_factor") or mask.shape[1]
+        samples = self._samples(columns | {"weights": mask * scale})
+        return samples, loss.replace(aggregation=mode.removesuffix("-norm"))

@@ -1,9 +1,8 @@
 """The old asynchronous client, over the new one."""
 
 import asyncio
-import sys
 from collections.abc import Coroutine, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,7 +19,7 @@ from arctic_core import (
     create_arctic_rl_client,
 )
 from arctic_plugins.adapter import verl_loss_names, vllm_settings
-from arctic_plugins.legacy import skyrl_integration
+from arctic_plugins.legacy import upstream
 from arctic_plugins.legacy.config import LegacyConfig
 
 if TYPE_CHECKING:
@@ -38,18 +37,19 @@ def create_client(
     if not isinstance(config, LegacyConfig):
         raise InputError("Give arctic_platform.rl's config, or use arctic_core.create_arctic_rl_client.")
     state = arctic_rl_server_state or server_state
-    integration = skyrl_integration.find(sys._getframe(1))
+    cfg, experiment = upstream.find_integration()
     if config.attachment is None and state is None:
         config.check_new_jobs()
-    elif integration and integration.experiment is None:
-        raise skyrl_integration.unrecognised("it attaches to the jobs outside its experiment")
-    translated = config.attachment or (
-        integration.client_config(config) if integration else config.translate()
-    )
-    client = create_arctic_rl_client(translated, state)
-    if integration:
-        integration.repair(client)
-    return LegacyClient(config, client, for_integration=bool(integration))
+    elif cfg is not None and experiment is None:
+        raise upstream.unrecognised("it attaches to the jobs outside its experiment")
+    if cfg is None:
+        return LegacyClient(config, create_arctic_rl_client(config.attachment or config.translate(), state))
+    from arctic_plugins.legacy import skyrl_integration  # which imports SkyRL
+
+    client = create_arctic_rl_client(config.attachment or skyrl_integration.client_config(cfg, config), state)
+    if experiment is not None:
+        upstream.replace_trainer(experiment, partial(skyrl_integration.build_trainer, client))
+    return LegacyClient(config, client, for_integration=True)
 
 
 class LegacyClient:
@@ -95,7 +95,7 @@ class LegacyClient:
         from arctic_plugins.legacy.batches import PaddedBatch  # which needs torch, as its callers have
 
         if self._for_integration:  # our trainer has a client of its own
-            raise skyrl_integration.unrecognised("its own trainer is running")
+            raise upstream.unrecognised("its own trainer is running")
         padded = PaddedBatch(payload, processing)
         flag = "zorro_train_enable"
         if (self.config.ds_worker_config or {}).get(flag) and flag not in padded.meta:
@@ -114,9 +114,8 @@ class LegacyClient:
         rows, limit = self._token_ids(prompts), self._client.capabilities.max_seq_len
         by_params: dict[SamplingParams, list[int]] = {}
         for index, row in enumerate(rows):
-            by_params.setdefault(
-                vllm_settings.sampling_params(sampling_params or {}, limit - len(row)), []
-            ).append(index)
+            params = vllm_settings.sampling_params(sampling_params or {}, limit - len(row))
+            by_params.setdefault(params, []).append(index)
         calls = [
             self._client.generate([rows[i] for i in indices], params) for params, indices in by_params.items()
         ]
@@ -138,12 +137,10 @@ class LegacyClient:
         if completions is not None:
             rows = [[*head, *tail] for head, tail in zip(rows, self._token_ids(completions), strict=True)]
         scored = await self._client.log_probs([row[:1] for row in rows], [row[1:] for row in rows])
-        results = [
-            {"prompt_logprobs": [None, *({token: {"logprob": value}} for token, value in pairs)]}
-            for pairs in (
-                zip(row[1:], values.tolist(), strict=True) for row, values in zip(rows, scored, strict=True)
-            )
-        ]
+        results = []
+        for row, values in zip(rows, scored, strict=True):
+            pairs = zip(row[1:], values.tolist(), strict=True)
+            results.append({"prompt_logprobs": [None, *({token: {"logprob": p}} for token, p in pairs)]})
         return {"job_id": self.log_prob_job_id, "results": results}
 
     async def fwd_no_grad(self, batch: Mapping[str, Any], reference_model: bool = False) -> Reply:
@@ -178,12 +175,8 @@ class LegacyClient:
         if stage_info is not None:
             raise UnsupportedError("Checkpoints cannot be saved to a stage. Leave stage_info out.")
         saved = await self._client.save_checkpoint(path)
-        return {
-            "job_id": self.training_job_id,
-            "path": saved.path,
-            "hf_path": None,
-            "global_step": saved.global_step,
-        }
+        fields = {"path": saved.path, "hf_path": None, "global_step": saved.global_step}
+        return {"job_id": self.training_job_id} | fields
 
     async def save_weights(self, path: str) -> Reply:
         return {"job_id": self.training_job_id, "path": (await self._client.export_hf(path)).path}

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from arctic_core import ArcticRLClientConfig, ConfigError, CortexConfig
 from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.adapter.deepspeed_settings import training_settings
+from arctic_plugins.adapter.remote_backend import OLD_PROTOCOLS
 
 logger = logging.getLogger(__name__)
 
@@ -78,21 +79,16 @@ class LegacyConfig(BaseModel):
             "training_gpus": self.training_gpus,
             "sampling_gpus": self.sampling_gpus or extra.get("sample_gpus", 0),
             "log_prob_gpus": self.log_prob_gpus,
-            "cortex": CortexConfig(
-                **{key: value for key, value in extra.items() if key.startswith("cortex_")}
-            ),
+            "cortex": CortexConfig(**{key: extra[key] for key in extra if key.startswith("cortex_")}),
             "request_timeout_s": self.request_timeout,
-            # `local` started an HTTP server of its own, of which the in-process engine takes the place.
-            "comm_protocol": "inprocess" if self.comm_protocol == "http" else self.comm_protocol,
         }
         if settings["backend"] == "onprem":  # Cortex queues jobs for longer than a local server took to start
             settings["startup_timeout_s"] = self.startup_timeout + self.job_ready_timeout
         is_running = label in RUNNING_SERVER or (label == "onprem" and self.host)
         if self.comm_protocol == "http" and is_running and not extra.get("launch_local_server"):
-            settings |= {
-                "comm_protocol": "http",
-                "url": f"http://{self.host or 'localhost'}:{self.port or 7000}",
-            }
+            settings["url"] = f"http://{self.host or 'localhost'}:{self.port or 7000}"
+        else:
+            settings["comm_protocol"] = OLD_PROTOCOLS.get(self.comm_protocol, self.comm_protocol)
         return {key: value for key, value in settings.items() if value is not None}
 
     def translate(self) -> ArcticRLClientConfig:

@@ -3,21 +3,19 @@
 import inspect
 import pkgutil
 from contextlib import closing
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.trainer_utils import ResumeMode
 from skyrl_gym.envs.registration import registry
 
 from arctic_core import ArcticRLClientConfig, Fact, Origin
-from arctic_plugins.adapter import adaptive_kl
+from arctic_plugins.adapter.adaptive_kl import AdaptiveKL
 from arctic_plugins.adapter.policy import Policy
-from arctic_plugins.adapter.rescue import Rescue
 from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
 from arctic_plugins.skyrl.dispatch import UNDER_AN_EXPORT
 from arctic_plugins.skyrl.problems import ENV_CLASS
+from arctic_plugins.skyrl.upstream import TrainerHooks
 from arctic_plugins.tasks import run_origin
 
 LAYOUT = Layout(
@@ -65,19 +63,19 @@ def open_run(cfg: Any, dataset: Any, config: ArcticRLClientConfig) -> RunCheckpo
     return run
 
 
-class CheckpointingTrainer(RayPPOTrainer):
+class CheckpointingTrainer(TrainerHooks):
     cfg: Any
     run_checkpoints: RunCheckpoints
     """An experiment sets it before it starts the backend, so that a refused resume costs nothing."""
     global_step: int
     _policy: Policy
-    _saved_kl_coef: float | None = None
     _resumed_step: int | None = None
 
     async def train(self) -> None:
         if not hasattr(self, "run_checkpoints"):
             self.run_checkpoints = open_run(self.cfg, self.train_dataset, self._policy.client.config)
         self.resume_mode = ResumeMode(self.cfg.trainer.resume_mode)
+        self._kl = AdaptiveKL(self.cfg.trainer.algorithm, self.run_checkpoints.start)
         with closing(self.run_checkpoints):
             try:
                 await super().train()
@@ -85,14 +83,10 @@ class CheckpointingTrainer(RayPPOTrainer):
                 self._save_after_error()
                 raise
 
-    @cached_property
-    def _rescue(self) -> Rescue:
-        return Rescue()
-
     def train_critic_and_policy(self, *arguments: Any, **keywords: Any) -> Any:
         # The asynchronous trainer has by then drawn prompts for later steps.
         loader = None if self.cfg.trainer.fully_async.enabled else self.train_dataloader
-        with self._rescue.updating(self.global_step, loader, self.reward_kl_controller):
+        with self.run_checkpoints.rescue.updating(self.global_step, loader, self.reward_kl_controller):
             return super().train_critic_and_policy(*arguments, **keywords)
 
     def _save_after_error(self) -> None:
@@ -101,29 +95,19 @@ class CheckpointingTrainer(RayPPOTrainer):
             return Path(self.save_checkpoints())
 
         if self.cfg.trainer.ckpt_interval > 0:
-            client, folder = self._policy.client, self.run_checkpoints.folder
-            self._rescue.save(client, folder, self.train_dataloader, self.reward_kl_controller, save_as)
+            self.run_checkpoints.rescue.save(self._policy.client, save_as)
 
     def apply_reward_kl_penalty(self, data: Any) -> Any:
-        if self._saved_kl_coef is not None and self.reward_kl_controller is not None:
-            self.reward_kl_controller.value, self._saved_kl_coef = self._saved_kl_coef, None
+        self._kl.restore(self.reward_kl_controller)  # which SkyRL creates only after it has loaded
         return super().apply_reward_kl_penalty(data)
-
-    @property
-    def _adapts_kl(self) -> bool:
-        algorithm = self.cfg.trainer.algorithm
-        return bool(algorithm.use_kl_in_reward and algorithm.kl_ctrl.type == "adaptive")
 
     def save_checkpoints(self) -> Any:
         if self.global_step == self._resumed_step:  # SkyRL ends with a save, even if it took no step
             return str(self.run_checkpoints.start)
-        num_to_keep = None if self._rescue.is_saving else self.cfg.trainer.max_ckpts_to_keep
+        num_to_keep = self.cfg.trainer.max_ckpts_to_keep
         with self.run_checkpoints.saving(self.global_step, num_to_keep, self._delete_policy) as folder:
-            if self._adapts_kl and self.reward_kl_controller is not None:
-                adaptive_kl.save(folder, self._saved_kl_coef or self.reward_kl_controller.value)
-            saved = super().save_checkpoints()
-        self._rescue.mark_saved()
-        return saved
+            self._kl.save(folder, self.reward_kl_controller)
+            return super().save_checkpoints()
 
     def _delete_policy(self, step_folder: Path) -> None:
         for folder in (step_folder / "policy" / UNDER_AN_EXPORT, step_folder / "policy"):
@@ -132,13 +116,8 @@ class CheckpointingTrainer(RayPPOTrainer):
     def load_checkpoints(self) -> Any:
         with self.run_checkpoints.loading():
             loaded = super().load_checkpoints()
-        if start := self.run_checkpoints.start:
+        if self.run_checkpoints.start:
             self._resumed_step = loaded[0]
-            # The controller does not exist yet.
-            self._saved_kl_coef = adaptive_kl.load(start) if self._adapts_kl else None
         if self.run_checkpoints.report_if_finished(loaded[0], self.total_training_steps):
             self.cfg.trainer.epochs = 0  # SkyRL checks its limit of steps only after a step
         return loaded
-
-    def _cleanup_old_checkpoints(self) -> None:
-        """SkyRL would remove whole folders by their names. `save_checkpoints` prunes instead."""

@@ -1,4 +1,4 @@
-"""Stands where SkyRL's `WorkerDispatch` would, and holds no model."""
+"""Replaces SkyRL's `WorkerDispatch`. It holds no model, and passes each call to the backend."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -19,11 +19,11 @@ UNDER_AN_EXPORT = "checkpoint"
 
 class ArcticDispatch:
     def __init__(
-        self, cfg: Any, policy: Policy, reference: ArcticRLClient, rate: Callable[[int], float]
+        self, cfg: Any, policy: Policy, reference: ArcticRLClient, lr_schedule: Callable[[int], float]
     ) -> None:
         self.policy = policy
         self._reference = reference
-        self._rate = rate
+        self._lr_schedule = lr_schedule
         self._trainer = cfg.trainer
         self._temperature = cfg.trainer.algorithm.temperature
         self._loss = PolicyLoss(cfg.trainer)
@@ -50,20 +50,18 @@ class ArcticDispatch:
     def forward_backward_from_staged(self, model: str, chunk_refs: Any) -> WorkerOutput:
         metrics = self._loss.backward(self.policy, chunk_refs)
         metrics["shared_tokens"] = self.policy.shared_token_fraction(response_samples(chunk_refs))
-        return WorkerOutput(metrics=metrics | {"policy_lr": self._rate(self.policy.num_steps)})
+        return WorkerOutput(metrics=metrics | {"policy_lr": self._lr_schedule(self.policy.num_steps)})
 
     def optim_step(self, model: str) -> float:
-        return self.policy.step(self._rate(self.policy.num_steps)).grad_norm
+        return self.policy.step(self._lr_schedule(self.policy.num_steps)).grad_norm
 
     async def save_weights_for_sampler(self) -> None:
         await self.policy.client.sync_weights()
 
     def save_checkpoint(self, model: str, ckpt_dir: str, tokenizer: Any = None) -> None:
         folder, trainer = Path(ckpt_dir).absolute(), self._trainer
-        if (
-            trainer.hf_save_interval > 0
-            and Path(trainer.export_path).resolve() == Path(trainer.ckpt_path).resolve()
-        ):
+        is_shared = Path(trainer.export_path).resolve() == Path(trainer.ckpt_path).resolve()
+        if trainer.hf_save_interval > 0 and is_shared:
             folder /= UNDER_AN_EXPORT
         self.policy.client.save_checkpoint(folder).result()
 

@@ -15,36 +15,27 @@ from skyrl.train.trainer import RayPPOTrainer
 
 from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client
 from arctic_core.adapter_kit import report_config
-from arctic_plugins.adapter import remote_backend
 from arctic_plugins.adapter.policy import Policy
-from arctic_plugins.skyrl import settings
+from arctic_plugins.skyrl import settings, upstream
 from arctic_plugins.skyrl.checkpoints import open_run
 from arctic_plugins.skyrl.inference import ArcticGenerator, ArcticInference
-from arctic_plugins.skyrl.mixins import mix_in, users_overrides
 from arctic_plugins.skyrl.problems import ENV_CLASS, ProblemDataset
 from arctic_plugins.skyrl.trainer import ArcticTrainer, on_backend
 from arctic_plugins.tasks import Task
 
 # Ours do not call the next class's, so a class that has one of these must come before ours.
-REPLACED = (
-    "get_train_dataset",
-    "get_eval_dataset",
-    "get_generator",
-    "get_trainer",
-    "_get_new_inference_client",
-    "_setup_trainer",
-)
+GETTERS = ("get_train_dataset", "get_eval_dataset", "get_generator", "get_trainer")
+REPLACED = (*GETTERS, upstream.INFERENCE_METHOD, upstream.SETUP_METHOD)
 
 
-class ArcticExperiment(BasePPOExp):
+class ArcticExperiment(upstream.ExperimentHooks):
     """A subclass may override any of `BasePPOExp`'s methods. What cannot take effect is refused by name."""
 
     cfg: Any
 
     def __init__(self, cfg: Any, *arguments: Any, **keywords: Any) -> None:
-        order = type(self).__mro__
-        hidden = users_overrides(order[order.index(ArcticExperiment) :], ArcticExperiment, REPLACED)
-        remote_backend.refuse([f"{method} (list its class before ArcticExperiment)" for method in hidden])
+        later = type(self).__mro__[type(self).__mro__.index(ArcticExperiment) :]
+        upstream.refuse_overrides(later, ArcticExperiment, REPLACED, "list its class before ArcticExperiment")
         self._refuse_overrides(["get_colocate_pg"], "remove it: remote_backend places the models")
         self._read_config(cfg)
         self._clients = ExitStack()
@@ -52,8 +43,7 @@ class ArcticExperiment(BasePPOExp):
         super().__init__(cfg, *arguments, **keywords)
 
     def _refuse_overrides(self, names: list[str], remedy: str) -> None:
-        methods = users_overrides(type(self).__mro__, ArcticExperiment, names)
-        remote_backend.refuse([f"{method} ({remedy})" for method in methods])
+        upstream.refuse_overrides(type(self).__mro__, ArcticExperiment, names, remedy)
 
     def _read_config(self, cfg: Any) -> None:
         for name in ("remote_backend", "task"):  # which a config that the user has parsed lacks
@@ -71,10 +61,7 @@ class ArcticExperiment(BasePPOExp):
         is_ours = self.cfg.environment.env_class == ENV_CLASS
         if not is_ours and any(self.cfg.task.values()):
             raise ConfigError(f"The task block needs environment.env_class={ENV_CLASS}.")
-        options = {
-            "task": Task.of(self.cfg.task),
-            "template_options": self.cfg.generator.chat_template_kwargs,
-        }
+        options = {"task": Task.of(self.cfg.task), "options": self.cfg.generator.chat_template_kwargs}
         kind = partial(ProblemDataset, **options) if is_ours else PromptDataset
         try:
             return kind(settings.read(self.cfg, key), self.tokenizer, self.cfg.trainer.max_prompt_length, 0)
@@ -114,25 +101,24 @@ class ArcticExperiment(BasePPOExp):
     def _start(self, **changes: Any) -> ArcticRLClient:
         return self._clients.enter_context(create_arctic_rl_client(self._config.replace(**changes)))
 
-    def _get_new_inference_client(self) -> Any:
-        """Starts the backend's jobs."""
+    def start_backend(self) -> Any:
+        """Returns the inference client."""
         cfg = self.cfg
         if self._inference is not None:
             return self._inference
         self._read_changes()
         if settings.has_separate_reference(cfg):
-            alone = {"training_gpus": 0, "sampling_gpus": 0, "log_prob_gpus": self._config.log_prob_gpus or 1}
-            reference = self._start(**alone, model_name=cfg.trainer.ref.model.path, lora=None, requires=())
+            gpus = {"training_gpus": 0, "sampling_gpus": 0, "log_prob_gpus": self._config.log_prob_gpus or 1}
+            reference = self._start(**gpus, model_name=cfg.trainer.ref.model.path, lora=None, requires=())
             client = self._start(log_prob_gpus=0)
         else:
             client = reference = self._start()
         self._models = Policy(client, merge_lora=cfg.remote_backend.get("merge_lora", False)), reference
-        self._inference = ArcticInference(
-            client, get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
-        )
+        default_params = get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
+        self._inference = ArcticInference(client, default_params)
         return self._inference
 
-    def _setup_trainer(self) -> Any:
+    def build_trainer(self) -> Any:
         cfg = self.cfg
         self._read_changes()
         run = self._clients.enter_context(closing(open_run(cfg, self.train_dataset or [], self._config)))
@@ -141,12 +127,10 @@ class ArcticExperiment(BasePPOExp):
         report_config(self.get_cfg_as_str(cfg))
         inference = self.get_inference_client()
         if self._inference is None:  # any other sampler would never get the trained weights
-            self._refuse_overrides(
-                ["get_inference_client", "_get_new_inference_client"], "call super() in it"
-            )
+            self._refuse_overrides(["get_inference_client", upstream.INFERENCE_METHOD], "call super() in it")
         generator = self.get_generator(cfg, self.tokenizer, inference)
         if isinstance(generator, SkyRLGymGenerator):
-            mix_in(ArcticGenerator, generator)
+            upstream.mix_in(ArcticGenerator, generator)
         theirs = self.get_trainer(
             cfg=cfg,
             tracker=self.tracker,
@@ -164,15 +148,12 @@ class ArcticExperiment(BasePPOExp):
         trainer.build_models()
         return trainer
 
+    def check_trainer(self, trainer: Any) -> Any:
+        if not isinstance(trainer, ArcticTrainer):
+            self._refuse_overrides([upstream.SETUP_METHOD], "call super() in it")
+        return trainer
+
     def run(self) -> None:
-        set_up = self._setup_trainer
-
-        def set_up_on_backend() -> Any:
-            if not isinstance(trainer := set_up(), ArcticTrainer):
-                self._refuse_overrides(["_setup_trainer"], "call super() in it")
-            return trainer
-
-        self._setup_trainer = set_up_on_backend  # type: ignore[method-assign]
         with self._clients:
             super().run()
 

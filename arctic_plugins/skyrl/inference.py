@@ -1,15 +1,15 @@
-"""Stands where SkyRL's vLLM client would."""
+"""Replaces SkyRL's vLLM client."""
 
 import asyncio
 from contextvars import ContextVar
 from typing import Any
 
-from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
 from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, Generation, InputError
 from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.adapter.seeds import Seeds
+from arctic_plugins.skyrl.upstream import GeneratorHooks
 
 # Each trajectory runs in a task of its own.
 _last_reply: ContextVar[Generation | None] = ContextVar("last_reply", default=None)
@@ -40,14 +40,11 @@ class ArcticInference(TrainingCallback):
         if prompts is None or input_batch.get("mm_features"):
             raise InputError("The Arctic backend samples from prompt_token_ids, and text only.")
         given = input_batch.get("sampling_params") or self._default_params
-        calls = []
-        for prompt, session in zip(
-            prompts, input_batch.get("session_ids") or [None] * len(prompts), strict=True
-        ):
+        sessions, calls = input_batch.get("session_ids") or [None] * len(prompts), []
+        for prompt, session in zip(prompts, sessions, strict=True):
             seeded = {"seed": self._seeds.draw((self._stage, session), prompt) + (given.get("seed") or 0)}
-            params = vllm_settings.sampling_params(
-                given | seeded, self._client.capabilities.max_seq_len - len(prompt)
-            )
+            tokens_left = self._client.capabilities.max_seq_len - len(prompt)
+            params = vllm_settings.sampling_params(given | seeded, tokens_left)
             calls.append(self._client.generate([prompt], params))
         replies = [reply for (reply,) in await asyncio.gather(*calls)]
         _last_reply.set(replies[-1] if replies else None)
@@ -63,13 +60,12 @@ class ArcticInference(TrainingCallback):
         """The backend keeps nothing for a session."""
 
 
-class ArcticGenerator(SkyRLGymGenerator):
-    def _post_process_agent_loop_output(self, agent_loop_output: Any, *arguments: Any) -> Any:
+class ArcticGenerator(GeneratorHooks):
+    def repair_last_token(self, output: Any) -> None:
         """Without conversation turns, SkyRL drops the last EOS and then trains on one of log-prob 0."""
-        output, reply, eos = agent_loop_output, _last_reply.get(), self.tokenizer.eos_token_id
+        reply, eos = _last_reply.get(), self.tokenizer.eos_token_id
         if reply and not self.use_conversation_multi_turn and output.response_ids[-1:] == [eos]:
             if reply.token_ids[-1] != eos:
                 output.loss_mask[-1] = 0
             elif output.rollout_logprobs is not None:
                 output.rollout_logprobs[-1] = reply.logprobs[-1]
-        return super()._post_process_agent_loop_output(output, *arguments)

@@ -13,8 +13,8 @@ def target_modules(model_name: str, targets: Any, *, train_attn: bool, train_mlp
     if train_attn and train_mlp:
         return targets
     with torch.device("meta"):
-        outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
+        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
     try:
-        return resolve_lora_target_modules(outline, targets, train_attn, train_mlp)
+        return resolve_lora_target_modules(meta_model, targets, train_attn, train_mlp)
     except ValueError as error:
         raise ConfigError(str(error)) from error

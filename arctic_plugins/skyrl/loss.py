@@ -38,10 +38,8 @@ class PolicyLoss:
             losses, metrics = [], defaultdict(list)
             for part in self._micro_batches(batch):
                 rows, width = part[ROW].tolist(), batch["loss_mask"].shape[1]
-                columns = [
-                    to_columns([column[row] for row in rows], width) for column in (logprobs, entropies)
-                ]
-                loss, values = self._terms(part, columns[0], columns[1], share=len(rows) / len(samples))
+                padded = [to_columns([each[row] for row in rows], width) for each in (logprobs, entropies)]
+                loss, values = self._terms(part, padded[0], padded[1], fraction=len(rows) / len(samples))
                 losses.append(loss)
                 for name, value in (values | {"response_length": width}).items():
                     metrics[name].append(value)
@@ -59,7 +57,7 @@ class PolicyLoss:
         return worker_utils.get_microbatch_iterator(numbered, *sizes)
 
     def _terms(
-        self, part: Any, logprobs: Tensor, entropies: Tensor, share: float
+        self, part: Any, logprobs: Tensor, entropies: Tensor, fraction: float
     ) -> tuple[Tensor, dict[str, Any]]:
         algorithm, mask, sampled = self._algorithm, part["loss_mask"], part.get("rollout_logprobs")
         loss, own = self._function(
@@ -77,12 +75,11 @@ class PolicyLoss:
         metrics |= {f"loss_metrics/{name}": value for name, value in own.items()}
         metrics |= worker_utils.compute_minibatch_rollout_logprob_diff_metrics(logprobs, sampled, mask)
         if algorithm.use_entropy_loss:
-            loss = loss - share * algorithm.entropy_loss_coef * entropy
+            loss = loss - fraction * algorithm.entropy_loss_coef * entropy
         if algorithm.use_kl_loss:
-            per_token = compute_approx_kl(
-                logprobs, part["base_action_log_probs"], mask, algorithm.kl_estimator_type
-            )
+            reference = part["base_action_log_probs"]
+            per_token = compute_approx_kl(logprobs, reference, mask, algorithm.kl_estimator_type)
             kl = masked_mean(per_token, mask, dim=-1).mean()
-            loss = loss + share * algorithm.kl_loss_coef * kl
+            loss = loss + fraction * algorithm.kl_loss_coef * kl
             metrics["policy_kl"] = kl.item()
         return loss, metrics | {"final_loss": loss.item()}

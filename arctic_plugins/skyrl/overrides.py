@@ -30,20 +30,16 @@ def _with_blocks(config_class: Any) -> Any:
         raise ConfigError(f"config={config_class!r} must be a subclass of SkyRLTrainConfig.")
     if issubclass(config_class, ArcticSkyRLConfig):
         return config_class
-    blocks: list[Any] = [
-        (name, dict[str, Any], field(default_factory=dict)) for name in ("remote_backend", "task")
-    ]
+    blocks: Any = [(name, dict[str, Any], field(default_factory=dict)) for name in ("remote_backend", "task")]
     return make_dataclass(config_class.__name__, blocks, bases=(config_class,))
 
 
 def parse_overrides(arguments: Sequence[str], config_class: Any = None) -> Any:
     """`config_class` is a subclass of `SkyRLTrainConfig` with keys of the user's own."""
     kind, hints = _with_blocks(config_class or ArcticSkyRLConfig), dict[str, str]()
+    own = [each for each in arguments if not each.startswith(f"{ENTRY_POINT_KEY}=")]
     try:
-        typed = [
-            _typed(each, kind, hints) for each in arguments if not each.startswith(f"{ENTRY_POINT_KEY}=")
-        ]
-        return kind.from_cli_overrides([*DEFAULTS, *typed])
+        return kind.from_cli_overrides([*DEFAULTS, *(_typed(each, kind, hints) for each in own)])
     except (ValueError, TypeError, AssertionError, yaml.YAMLError, OmegaConfBaseException) as error:
         text = str(error)
         blamed = (hint for name, hint in hints.items() if "Invalid fields" in text and repr(name) in text)
@@ -67,8 +63,7 @@ def _typed(override: str, kind: Any, hints: dict[str, str]) -> str:
     if not (is_scalar and isinstance(value, str)) or "${" in value:
         return override
     try:
-        return (
-            f"{key}={json.dumps(TypeAdapter(annotation).validate_python(value)).replace('Infinity', '.inf')}"
-        )
+        value = TypeAdapter(annotation).validate_python(value)
     except ValidationError as error:
         raise ConfigError(f"{key}={value!r}: {error.errors()[0]['msg']}.") from None
+    return f"{key}={json.dumps(value).replace('Infinity', '.inf')}"

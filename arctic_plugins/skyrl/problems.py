@@ -1,45 +1,36 @@
 """The task's problems as a SkyRL data set and a skyrl-gym environment."""
 
-import logging
 from collections.abc import Mapping
-from functools import partial
+from itertools import compress
 from typing import Any
 
 import skyrl_gym
-from skyrl.train.dataset import PromptDataset
 from skyrl_gym.envs.base_text_env import BaseTextEnv
 
 from arctic_plugins.adapter.notices import notify
+from arctic_plugins.skyrl.upstream import DatasetHooks
 from arctic_plugins.tasks import Task, load_sources
-from arctic_plugins.tasks.prompts import Rows, describe_long, prompt_lengths
+from arctic_plugins.tasks.prompts import DATA_SOURCE, Rows, check_prompts, renderer
 from arctic_plugins.tasks.rewards import find_reward
-
-logger = logging.getLogger(__name__)
 
 ENV_CLASS = "arctic_problems"
 RETRY_MESSAGE = {"role": "user", "content": "That is wrong. Try again."}
 
 
-class ProblemDataset(PromptDataset):
+class ProblemDataset(DatasetHooks):
     """Each entry of `data.train_data` and `data.val_data` is a source for `load_problems`."""
 
-    def __init__(
-        self, *arguments: Any, task: Task, template_options: Mapping[str, Any] | None = None
-    ) -> None:
-        self._task, self._template_options = task, template_options or {}
+    def __init__(self, *arguments: Any, task: Task, options: Mapping[str, Any] | None = None) -> None:
+        """`options` are for the chat template."""
+        self._task, self._options = task, options or {}
         super().__init__(*arguments)
 
-    def _read_files_and_tokenize(self) -> None:
+    def load_rows(self) -> None:
         problems, limit = load_sources(self.datasets, self._task), self.max_prompt_length
-        render = partial(
-            self.tokenizer.apply_chat_template,
-            add_generation_prompt=True,
-            tokenize=False,
-            **self._template_options,
-        )
-        lengths = prompt_lengths(problems, render, self.tokenizer)
-        if long := describe_long(problems, lengths, limit, "trainer.max_prompt_length"):
-            notify(logger, f"{long} They are left out.")
+        render = renderer(self.tokenizer, self._options)
+        fits, long = check_prompts(problems, self.tokenizer, render, limit, "trainer.max_prompt_length")
+        if long:
+            notify(f"{long} They are left out.")
         self.dataframe = Rows(
             {
                 self.prompt_key: problem.messages,
@@ -47,10 +38,9 @@ class ProblemDataset(PromptDataset):
                 "question": problem.question,
                 "columns": problem.columns,
                 "arctic_reward": self._task.reward or "",
-                "data_source": "problems",
+                "data_source": DATA_SOURCE,
             }
-            for problem, length in zip(problems, lengths, strict=True)
-            if length <= limit
+            for problem in compress(problems, fits)
         )
 
 

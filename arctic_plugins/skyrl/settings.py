@@ -1,6 +1,5 @@
 """Reads SkyRL's config: what becomes the client's config, and what must be refused."""
 
-import logging
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
@@ -16,8 +15,6 @@ from arctic_plugins.adapter.notices import notify
 from arctic_plugins.adapter.policy import rate_by_step
 from arctic_plugins.skyrl.lora import target_modules
 
-logger = logging.getLogger(__name__)
-
 # Keys that would change the result, each with the values that we can honour.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "generator.inference_engine.backend": ("vllm",),
@@ -32,14 +29,14 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "trainer.critic.model.path": (),
     "trainer.fully_async.simulate_training": (False,),
     "trainer.mtp.enabled": (False,),
-    "trainer.policy.fsdp_config.mixed_precision.param_dtype": (*remote_backend.BF16, *remote_backend.FP32),
+    "trainer.policy.fsdp_config.mixed_precision.param_dtype": remote_backend.PRECISIONS,
     "trainer.policy.inference_only_init": (False,),
     "trainer.policy.model.fake_int4_qat.enabled": (False,),
     "trainer.policy.model.lora.dropout": (0,),
     "trainer.policy.model.lora.init_method": ("kaiming", "gaussian"),
     "trainer.policy.model_config_kwargs": ({},),
     "trainer.policy.torch_profiler_config.enable": (False,),
-    "trainer.ref.fsdp_config.mixed_precision.param_dtype": (*remote_backend.BF16, *remote_backend.FP32),
+    "trainer.ref.fsdp_config.mixed_precision.param_dtype": remote_backend.PRECISIONS,
     "trainer.ref.model_config_kwargs": ({},),
     "trainer.strategy": ("fsdp", "fsdp2"),
     "trainer.update_ref_every_epoch": (False,),
@@ -99,7 +96,7 @@ def prepare(cfg: Any) -> None:
 def fit_placement(cfg: Any) -> None:
     for key in PLACEMENT:
         if read(cfg, key) != 1:
-            notify(logger, f"{key}={read(cfg, key)} has no effect: remote_backend places the models.")
+            notify(f"{key}={read(cfg, key)} has no effect: remote_backend places the models.")
             _write(cfg, key, 1)
     try:
         validate_cfg(cfg)
@@ -132,8 +129,7 @@ def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
     from_vllm, ignored = vllm_settings.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
     if not trainer.bf16:  # in SkyRL it only sets how frozen weights are stored, and passes stay in bf16
         ignored.append("trainer.bf16")
-    if ignored:
-        notify(logger, f"These have no effect: {', '.join(ignored)}.")
+    remote_backend.name_ignored(ignored)
     models = ("policy", "ref") if uses_reference(cfg) else ("policy",)
     precisions = [read(cfg, f"trainer.{model}.fsdp_config.mixed_precision.param_dtype") for model in models]
     derived = {
@@ -175,10 +171,8 @@ def _lora(model: Any) -> dict[str, Any] | None:
 
 
 def _max_seq_len(cfg: Any) -> int:
-    generator = cfg.generator
-    reply = max(
-        each.max_generate_length for each in (generator.sampling_params, generator.eval_sampling_params)
-    )
+    generator, evaluation = cfg.generator, cfg.generator.eval_sampling_params
+    reply = max(generator.sampling_params.max_generate_length, evaluation.max_generate_length)
     # SkyRL may add an EOS to the last reply and, step-wise, the observation that follows it.
     needed: int = generator.max_input_length * (1 + generator.step_wise_trajectories) + reply + 1
     return min(needed, model_position_limit(cfg.trainer.policy.model.path) or needed)

@@ -10,15 +10,14 @@ from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, ConfigError
 from arctic_plugins.adapter.policy import Policy
-from arctic_plugins.skyrl import settings
+from arctic_plugins.skyrl import settings, upstream
 from arctic_plugins.skyrl.checkpoints import CheckpointingTrainer
 from arctic_plugins.skyrl.dispatch import ArcticDispatch
-from arctic_plugins.skyrl.mixins import mix_in
 from arctic_plugins.skyrl.reporter import Reporter
 
 EPOCH_SEED_STRIDE = 1_000_003
 # Our other overrides call the next class's, so a user's override of those takes effect.
-REPLACED = ("build_models", "_execute_forward_pass", "_cleanup_old_checkpoints")
+REPLACED = ("build_models", *upstream.TRAINER_METHODS)
 
 
 class _EpochOrder(TrainingCallback):
@@ -27,8 +26,7 @@ class _EpochOrder(TrainingCallback):
     def on_epoch_start(self, trainer: Any, callback_input: Any, control: Any) -> None:
         loader = trainer.train_dataloader
         loader.generator.manual_seed(trainer.cfg.trainer.seed + EPOCH_SEED_STRIDE * callback_input.epoch)
-        if loader.next_iter_state and loader.next_iter_state.get("_num_yielded") == len(loader):
-            loader.next_iter_state = None
+        upstream.forget_finished_epoch(loader)
 
 
 class ArcticTrainer(CheckpointingTrainer):
@@ -47,14 +45,12 @@ class ArcticTrainer(CheckpointingTrainer):
     @property
     def num_optimizer_steps(self) -> int:
         trainer = self.cfg.trainer
-        steps_per_batch = (
-            trainer.train_batch_size // trainer.policy_mini_batch_size * trainer.update_epochs_per_batch
-        )
-        return int(self.total_training_steps * steps_per_batch)
+        num_mini_batches = trainer.train_batch_size // trainer.policy_mini_batch_size
+        return int(self.total_training_steps * num_mini_batches * trainer.update_epochs_per_batch)
 
     def build_models(self, *_: Any) -> None:
-        rate = settings.learning_rate(self.cfg, self.num_optimizer_steps)
-        self.dispatch = ArcticDispatch(self.cfg, self._policy, self._reference, rate)
+        lr_schedule = settings.learning_rate(self.cfg, self.num_optimizer_steps)
+        self.dispatch = ArcticDispatch(self.cfg, self._policy, self._reference, lr_schedule)
         self.ref_model = self._reference if settings.uses_reference(self.cfg) else None
 
     def fwd_logprobs_values_reward(self, training_input: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -62,7 +58,7 @@ class ArcticTrainer(CheckpointingTrainer):
         self._scoring = training_input
         return super().fwd_logprobs_values_reward(training_input, *arguments, **keywords)
 
-    def _execute_forward_pass(self, model: str, data_fwd_pass: Any, *_: Any, **__: Any) -> Any:
+    def compute_logprobs(self, model: str, data_fwd_pass: Any) -> Any:
         batch = dict(data_fwd_pass)
         if self._scoring and all(batch[key] is self._scoring[key] for key in ("sequences", "attention_mask")):
             mask = self._scoring["response_mask"]
@@ -108,6 +104,6 @@ def on_backend(trainer: Any, policy: Policy, reference: ArcticRLClient) -> Any:
             "Derive it from FullyAsyncRayPPOTrainer, or turn that off."
         )
     mixed: Any = trainer
-    mix_in(ArcticAsyncTrainer if is_async else ArcticTrainer, mixed, REPLACED)
+    upstream.mix_in(ArcticAsyncTrainer if is_async else ArcticTrainer, mixed, REPLACED)
     mixed.connect(policy, reference)
     return mixed

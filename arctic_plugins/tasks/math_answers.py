@@ -4,7 +4,6 @@ math-verify's own search is not used, as it prefers "the answer is" to a later `
 and `-$10`. Plain numbers are compared here, exactly and without sympy.
 """
 
-import logging
 import re
 import unicodedata
 from collections import deque
@@ -14,8 +13,6 @@ from typing import NamedTuple
 
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks.math_process import MAX_CPU_S, are_equal
-
-logger = logging.getLogger(__name__)
 
 MAX_ANSWER_CHARACTERS, MAX_MARKS, NUM_DECIMALS = 500, 16, 6
 # Longer than any answer, so that the end of a longer one is not taken for the whole.
@@ -234,5 +231,5 @@ def _verify(expected: str, given: str) -> bool:
     num_zeros = max(map(len, re.findall(r"(?<![\d.])0?\.(0+)[1-9]", f"{expected} {given}")), default=0)
     verdict = are_equal(expected, given, NUM_DECIMALS + num_zeros)
     if verdict is None:
-        notify(logger, f"A reply's answer took over {MAX_CPU_S} s to check. Such a reply scores 0.")
+        notify(f"A reply's answer took over {MAX_CPU_S} s to check. Such a reply scores 0.")
     return bool(verdict)

@@ -1,7 +1,6 @@
 """What both frameworks' data sets do with problems: see that the model gets each prompt whole."""
 
 import json
-import logging
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,8 +8,7 @@ from arctic_core import ConfigError
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks.problems import Message, Problem
 
-logger = logging.getLogger(__name__)
-
+DATA_SOURCE = "problems"
 TOKENIZER_BATCH = 1024
 Render = Callable[[list[Message]], str]
 
@@ -31,24 +29,31 @@ class Rows(Sequence[dict[str, Any]]):
         return json.loads(self._rows[index])
 
 
-def prompt_lengths(problems: Sequence[Problem], render: Render, tokenizer: Any) -> list[int]:
-    """In tokens. Refuses a prompt that the chat template fails on, or shows only in part."""
+def check_prompts(
+    problems: Sequence[Problem], tokenizer: Any, render: Render, limit: int, key: str
+) -> tuple[list[bool], str | None]:
+    """Which prompts fit in the `limit` that `key` sets, and a description of the rest.
+
+    Refuses a prompt that the chat template fails on, or shows only in part.
+    """
     checked: set[tuple[str, str, bool]] = set()
     lengths: list[int] = []
     for start in range(0, len(problems), TOKENIZER_BATCH):
         texts = [_rendered(each, render, checked) for each in problems[start : start + TOKENIZER_BATCH]]
         lengths += map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])
-    return lengths
-
-
-def describe_long(problems: Sequence[Problem], lengths: Sequence[int], limit: int, key: str) -> str | None:
-    long = [(problem, length) for problem, length in zip(problems, lengths, strict=True) if length > limit]
-    if not long:
-        return None
-    return (
-        f"{len(long)} of {len(problems)} prompts are over {key}={limit}. {long[0][0].where} is the "
-        f"first, and the longest has {max(length for _, length in long)} tokens."
+    fits = [length <= limit for length in lengths]
+    if all(fits):
+        return fits, None
+    return fits, (
+        f"{fits.count(False)} of {len(problems)} prompts are over {key}={limit}. "
+        f"{problems[fits.index(False)].where} is the first, and the longest has {max(lengths)} tokens."
     )
+
+
+def renderer(template: Any, options: Mapping[str, Any]) -> Render:
+    """`template` is a tokenizer or a processor."""
+    options = {**options, "add_generation_prompt": True, "tokenize": False}
+    return lambda messages: str(template.apply_chat_template(messages, **options))
 
 
 def _rendered(problem: Problem, render: Render, checked: set[tuple[str, str, bool]]) -> str:
@@ -68,7 +73,7 @@ def _rendered(problem: Problem, render: Render, checked: set[tuple[str, str, boo
             fault = f"The model's chat template leaves out the {name!r} of a message from {message['role']!r}"
             if name in ("content", "tool_calls"):
                 raise ConfigError(f"{problem.where}: {fault}. Change the row, or use another template.")
-            notify(logger, f"{problem.where}: {fault}.")
+            notify(f"{problem.where}: {fault}.")
     return text
 
 

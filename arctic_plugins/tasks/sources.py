@@ -1,12 +1,10 @@
 """Where a recipe's problems come from."""
 
-import logging
 import random
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, fields
-from functools import partial
 from itertools import combinations_with_replacement, islice
 from pathlib import Path
 from typing import Any
@@ -18,8 +16,6 @@ from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks.files import SUFFIXES, read_rows, without_padding
 from arctic_plugins.tasks.problems import Problem, is_blank, to_problems
 from arctic_plugins.tasks.rewards import find_reward
-
-logger = logging.getLogger(__name__)
 
 ARITHMETIC = "arithmetic"
 ARITHMETIC_INSTRUCTION = "Reply with only the number."
@@ -66,7 +62,7 @@ def arithmetic(split: str, instruction: str | None = None) -> list[Problem]:
     ordered = [pair for a, b in splits[split] for pair in sorted({(a, b), (b, a)})]
     rows = dict(enumerate(({"prompt": f"What is {a} + {b}?", "answer": a + b} for a, b in ordered), 1))
     instruction = ARITHMETIC_INSTRUCTION if instruction is None else instruction
-    return to_problems(f"{ARITHMETIC}:{split}", rows, None, instruction, partial(notify, logger))
+    return to_problems(f"{ARITHMETIC}:{split}", rows, None, instruction, notify)
 
 
 def load_problems(source: str, task: Task = Task()) -> list[Problem]:
@@ -74,7 +70,7 @@ def load_problems(source: str, task: Task = Task()) -> list[Problem]:
 
     Any of them may end in `[:N]`, for the first N problems.
     """
-    return _load(source, task, partial(notify, logger))
+    return _load(source, task, notify)
 
 
 def load_sources(sources: str | Sequence[str], task: Task) -> list[Problem]:

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from omegaconf import OmegaConf
-from skyrl.tinker import api, proto_serialization
+from skyrl.tinker import api
 from skyrl.tinker.config import EngineConfig
 
 from arctic_core import ConfigError, serving
+from arctic_core.adapter_kit import read_overrides
+from arctic_plugins.tinker import upstream
 from arctic_plugins.tinker.settings import client_config
 
 HOST = "127.0.0.1"
 # Not ARCTIC_RL_TOKEN, which opens the backend behind this server.
 KEY_VARIABLE = "ARCTIC_RL_TINKER_KEY"
 MAX_SPARSE_VALUES = 1 << 24
-_read_dense_tensor = proto_serialization._tensor_from_proto
 
 
-def _read_tensor(tensor: Any) -> Any:
+def _make_dense(tensor: Any, dtype: Any) -> None:
     """The SDK sends [N, K] targets and weights that are mostly 0 in a sparse form, which SkyRL refuses."""
     if tensor.WhichOneof("encoding") == "sparse_csr":
         sparse, shape = tensor.sparse_csr, tuple(tensor.shape)
@@ -30,15 +30,13 @@ def _read_tensor(tensor: Any) -> Any:
             raise ValueError(
                 f"A sparse tensor of shape {shape} must be 2-D, within {MAX_SPARSE_VALUES} values."
             )
-        values = np.frombuffer(sparse.values, proto_serialization._PROTO_DTYPE_TO_NUMPY.get(tensor.dtype))
-        starts, columns = (
-            np.frombuffer(each, np.int64) for each in (sparse.crow_indices, sparse.col_indices)
-        )
+        values = np.frombuffer(sparse.values, dtype)
+        starts = np.frombuffer(sparse.crow_indices, np.int64)
+        columns = np.frombuffer(sparse.col_indices, np.int64)
         rows = np.searchsorted(starts, np.arange(len(columns)), side="right") - 1
         dense = np.zeros(shape, values.dtype)
         dense.flat[np.ravel_multi_index((rows, columns), shape)] = values
         tensor.dense = dense.tobytes()
-    return _read_dense_tensor(tensor)
 
 
 def _shared_key() -> str | None:
@@ -52,10 +50,7 @@ def _shared_key() -> str | None:
 
 
 def serve(model: str, overrides: Sequence[str], port: int, data_dir: Path) -> int:
-    try:
-        given: Any = OmegaConf.to_container(OmegaConf.from_dotlist(list(overrides)))
-    except Exception as error:
-        raise ConfigError(f"Cannot read the settings: {error}") from error
+    given = read_overrides(list(overrides))
     client_config(model, given)
     app = serving.guarded(api.app, _shared_key(), KEY_VARIABLE)
     api.app.state.engine_config = EngineConfig(
@@ -65,9 +60,7 @@ def serve(model: str, overrides: Sequence[str], port: int, data_dir: Path) -> in
         checkpoints_base=data_dir.absolute() / "checkpoints",
         database_url=f"sqlite:///{data_dir.absolute() / 'tinker.db'}",
     )
-    # SkyRL's own command for its engine needs a `uv run` parent, and knows only SkyRL's backends.
-    engine = [sys.executable, "-m", "arctic_plugins.tinker.engine"]
-    api._build_uv_run_cmd_engine = lambda _, config: [*engine, config.model_dump_json()]
-    proto_serialization._tensor_from_proto = _read_tensor
+    upstream.set_engine_command([sys.executable, "-m", "arctic_plugins.tinker.engine"])
+    upstream.preprocess_tensors(_make_dense)
     with serving.lock_data_dir(data_dir):
         return serving.run_server(app, HOST, port, banner="Serving the Tinker API on")

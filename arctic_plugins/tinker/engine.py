@@ -12,6 +12,7 @@ from skyrl.tinker.db_models import ModelDB
 from sqlmodel import Session
 
 from arctic_core import InputError
+from arctic_plugins.tinker import upstream
 from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
 
 # SkyRL's own tenth of a second would be added to each call. Right after work, more is likely.
@@ -37,9 +38,13 @@ class ArcticEngine(engine.TinkerEngine):
             time.sleep(SHORTEST_PAUSE_S)
         raise InputError(f"The server has no record of the model {model_id}. Create it again.")
 
-    def _complete_futures(self, results: Any) -> None:
-        super()._complete_futures(results)
-        self._last_work = time.monotonic()
+    def process_batch_requests(self, requests: Any, *arguments: Any, **keywords: Any) -> None:
+        super().process_batch_requests(requests, *arguments, **keywords)
+        self._last_work = time.monotonic() if requests else self._last_work
+
+    def process_single_requests(self, requests: Any) -> None:
+        super().process_single_requests(requests)
+        self._last_work = time.monotonic() if requests else self._last_work
 
     def process_pending_requests(self) -> None:
         parent = os.getppid()
@@ -53,7 +58,7 @@ def main() -> None:
     # An orderly exit releases the jobs. The API process passes Ctrl-C on as SIGTERM.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    engine.get_backend_classes = lambda *_, **__: (ArcticBackend, ArcticBackendConfig)
+    upstream.set_backend(ArcticBackend, ArcticBackendConfig)
     ArcticEngine(EngineConfig.model_validate_json(sys.argv[1])).run()
 
 

@@ -88,9 +88,8 @@ def token_losses(name: str, settings: Mapping[str, float], datum: Datum, logprob
     ratio = (logprobs - datum.sampled_logprobs).where(datum.weights * datum.advantages != 0, 0).exp()
     objective = ratio * datum.advantages
     if name != "importance_sampling":
-        clipped = (
-            ratio.clamp(settings["clip_low_threshold"], settings["clip_high_threshold"]) * datum.advantages
-        )
+        low, high = settings["clip_low_threshold"], settings["clip_high_threshold"]
+        clipped = ratio.clamp(low, high) * datum.advantages
         objective = objective.minimum(clipped) if name == "ppo" else clipped.detach() * logprobs
     return -datum.weights * objective
 

@@ -48,9 +48,8 @@ class Model:
     def __init__(self, config: ArcticRLClientConfig) -> None:
         self._cleanup = ExitStack()
         self.client = self._cleanup.enter_context(create_arctic_rl_client(config))
-        self._scratch = Path(
-            self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="arctic-tinker-"))
-        )
+        scratch = tempfile.TemporaryDirectory(prefix="arctic-tinker-")
+        self._scratch = Path(self._cleanup.enter_context(scratch))
         self._unnamed: dict[str, Path] = {}
         # Which sampler checkpoint each holds. The empty name is the base model.
         self._in_sampler: str | None = ""
@@ -86,10 +85,9 @@ class Model:
         """A client whose sampler, and if `scoring` its trainer too, has that checkpoint's weights."""
         if archive == self._in_sampler and (not scoring or archive == self.in_trainer):
             return self.client
-        older, holds = self._older or (
-            self._cleanup.enter_context(create_arctic_rl_client(self.client.config)),
-            None,
-        )
+        if self._older is None:
+            self._older = self._cleanup.enter_context(create_arctic_rl_client(self.client.config)), None
+        older, holds = self._older
         if holds != archive:
             self._older = older, None
             if archive in self._unnamed:

@@ -39,10 +39,8 @@ class Targets:
         self._check_size()
 
     def _add(self, datum: Datum, offset: int) -> None:
-        targets, vocab_size = (
-            datum.targets.reshape(len(datum.inputs), -1),
-            self._client.capabilities.vocab_size,
-        )
+        targets = datum.targets.reshape(len(datum.inputs), -1)
+        vocab_size = self._client.capabilities.vocab_size
         if (outside := targets[(targets < 0) | (targets >= vocab_size)]).size:
             raise InputError(
                 f"target_tokens has {outside[0]}, outside the model's vocabulary (0 to {vocab_size - 1}). "
@@ -76,9 +74,8 @@ class Targets:
 
     def _branch_calls(self, chosen: Sequence[int]) -> Iterator[tuple[NDArray[np.int64], list[Sample]]]:
         ends = np.cumsum([len(self._branches[index][0]) for index in chosen], dtype=np.int64)
-        for part in np.split(
-            np.asarray(chosen, np.int64), np.flatnonzero(np.diff(ends // TOKENS_PER_CALL)) + 1
-        ):
+        cuts = np.flatnonzero(np.diff(ends // TOKENS_PER_CALL)) + 1
+        for part in np.split(np.asarray(chosen, np.int64), cuts):
             rows = [np.append(*self._branches[index]) for index in part]
             if rows:
                 yield part, [Sample(row, np.arange(len(row)) == len(row) - 1) for row in rows]

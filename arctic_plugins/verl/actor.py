@@ -47,7 +47,7 @@ class Actor:
         self._client = client
         self._policy = Policy(client, merge_lora=merge_lora)
         self._loss = ActorLoss(self._config)
-        self._rate = _schedule(self._config.optim)
+        self._lr_schedule = _schedule(self._config.optim)
         self._num_updates = 0
         self._saved: list[Path] = []
         self._num_to_keep: int | None = None
@@ -67,17 +67,15 @@ class Actor:
 
     def update(self, data: TensorDict) -> TensorDict:
         """One optimizer step for each mini-batch of each epoch."""
-        rate = self._rate(self._num_updates)
-        options = {
-            key: tu.pop(data, key) for key in ("mini_batch_size", "epochs", "seed", "dataloader_kwargs")
-        }
+        lr = self._lr_schedule(self._num_updates)
+        keys = ("mini_batch_size", "epochs", "seed", "dataloader_kwargs")
+        options = {key: tu.pop(data, key) for key in keys}
         metrics: defaultdict[str, list[float]] = defaultdict(list)
         for mini_batch in tu.make_iterator(data, **options):
             values = self._loss.backward(self._policy, mini_batch)
-            step = self._policy.step(rate)
-            for name, value in (
-                values | {"grad_norm": step.grad_norm, "skipped_steps": step.skipped}
-            ).items():
+            step = self._policy.step(lr)
+            values |= {"grad_norm": step.grad_norm, "skipped_steps": step.skipped}
+            for name, value in values.items():
                 metrics[name].append(float(value))
         self._num_updates += 1
         metrics["shared_tokens"] = [self._policy.shared_token_fraction(response_samples(data))]
@@ -85,7 +83,7 @@ class Actor:
             gaps = (data["old_log_probs"].values() - data["rollout_log_probs"].values()).abs()
             metrics["logprob_gap"] = [float(gaps[data["loss_mask"].values().bool()].mean())]
         metrics["skipped_steps"] = [sum(metrics["skipped_steps"])]
-        metrics["lr"] = [self._rate(self._num_updates)]  # the next one, as verl logs it
+        metrics["lr"] = [self._lr_schedule(self._num_updates)]  # the next one, as verl logs it
         metrics["mfu"] = [float("nan")]  # verl insists on the key, but the backend's peak rate is unknown
         return tu.get_tensordict({}, {"metrics": dict(metrics)})
 

@@ -1,7 +1,6 @@
 """verl's agent loops, with retries, repeatable seeds, and an end that can be awaited."""
 
 import asyncio
-import logging
 import traceback
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,15 +11,13 @@ from tensordict import TensorDict
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.utils import tensordict_utils as tu
 
-from arctic_plugins.adapter.notices import notify
-from arctic_plugins.verl.rollout_server import PLACE
-
-logger = logging.getLogger(__name__)
+from arctic_plugins.adapter.notices import logger, notify
+from arctic_plugins.verl import upstream
+from arctic_plugins.verl.rollout_server import ROLLOUT_ID
 
 RETRY_DELAYS_S = (0.5, 2.0)
 
-# verl exports the class only as a Ray actor, which cannot be subclassed.
-_VerlWorker: Any = agent_loop_tq.AgentLoopWorkerTQ.__ray_actor_class__  # type: ignore[attr-defined]
+_VerlWorker: Any = upstream.plain_class(agent_loop_tq.AgentLoopWorkerTQ)
 
 
 @dataclass
@@ -34,7 +31,7 @@ class Failures:
         self.causes += other.causes
 
 
-class ArcticLoopWorker(_VerlWorker):
+class ArcticLoopWorker(upstream.AgentLoopHooks, _VerlWorker):
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._prompts: dict[str, tuple[int, Failures]] = {}
@@ -49,24 +46,20 @@ class ArcticLoopWorker(_VerlWorker):
             del self._prompts[uid]
         return failures
 
-    async def _run_agent_loop(
-        self, sampling_params: dict[str, Any], trajectory: dict[str, Any], **keywords: Any
-    ) -> Any:
+    async def run_rollout(self, run: Any, sampling_params: Any, trajectory: Any, row: Any) -> Any:
         """A retry draws the same tokens, so that it cannot select for replies that are easy to score."""
-        number, failures = self._prompts[keywords["uid"]]
-        place = int(trajectory["step"]), bool(trajectory["validate"]), number, keywords["session_id"]
+        number, failures = self._prompts[row["uid"]]
+        rollout_id = int(trajectory["step"]), bool(trajectory["validate"]), number, row["session_id"]
         attempt = 0
         while True:
             try:
-                return await super()._run_agent_loop(
-                    sampling_params | {PLACE: (place, attempt)}, trajectory, **keywords
-                )
+                return await run(sampling_params | {ROLLOUT_ID: (rollout_id, attempt)})
             except Exception as error:
                 if attempt == len(RETRY_DELAYS_S):
                     cause = error.cause if isinstance(error, RayTaskError) else error
                     failures.causes.append("".join(traceback.format_exception_only(cause)).strip())
                     raise
-                notify(logger, f"A rollout failed with {type(error).__name__}, and will be tried again.")
+                notify(f"A rollout failed with {type(error).__name__}, and will be tried again.")
                 logger.info("The cause was:", exc_info=True)
                 failures.num_retries += 1
                 await asyncio.sleep(RETRY_DELAYS_S[attempt])

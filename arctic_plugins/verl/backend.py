@@ -22,9 +22,8 @@ class ArcticBackend(_Contract):
 
     @classmethod
     def from_config(cls, main_config: DictConfig, *, handle: dict[str, Any] | None = None) -> Self:
-        return cls(
-            create_arctic_rl_client(client_config(main_config) if handle is None else handle["config"])
-        )
+        config = client_config(main_config) if handle is None else handle["config"]
+        return cls(create_arctic_rl_client(config))
 
     def reconnect_handle(self) -> dict[str, Any]:
         return {"config": self.client.reconnect_config()}

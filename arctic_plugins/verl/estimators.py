@@ -1,9 +1,11 @@
 """Inputs that four of verl's advantage estimators need and its V1 trainer does not gather.
 
-The estimators themselves stay verl's: each is registered again, under another name, with those inputs bound.
+The estimators themselves stay verl's: one that we register calls them with those inputs bound.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import transfer_queue as tq
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
+from verl.trainer.ppo.core_algos import get_adv_estimator_fn, register_adv_est
 from verl.trainer.ppo.rollout_corr_helper import compute_rollout_correction_and_rejection_mask
 
 from arctic_core import ArcticRLClient, ConfigError
@@ -20,6 +22,7 @@ from arctic_plugins.verl.settings import TOKEN_BASELINES
 from arctic_plugins.verl.tensors import response_samples
 
 BOUND_NAME = "arctic_bound"
+_bound: ContextVar[Any] = ContextVar("bound_estimator")
 
 
 def read(batch: Any, *fields: str) -> Any:
@@ -48,47 +51,48 @@ def _gdpo_inputs(batch: Any, config: Any) -> dict[str, Any]:
 def _token_baseline_inputs(batch: Any, config: Any, client: ArcticRLClient) -> dict[str, Any]:
     """At half the temperature a token's probability is `p ** 2 / sum(p ** 2)`, which gives that sum."""
     data = read(batch, "input_ids", "responses", "old_log_probs")
-    sharper = client.fwd_no_grad(
-        response_samples(data), config.actor_rollout_ref.rollout.temperature / 2
-    ).result()
+    temperature = config.actor_rollout_ref.rollout.temperature
+    sharper = client.fwd_no_grad(response_samples(data), temperature / 2).result()
     pairs = zip(data["old_log_probs"].unbind(), sharper.logprobs, strict=True)
     sums = [(2 * old - torch.from_numpy(row[len(row) - len(old) :])).exp() for old, row in pairs]
-    return {"sum_pi_squared": _padded(sums), "old_log_probs": _padded(data["old_log_probs"].unbind())}
-
-
-def _with_importance_weights(estimator: Any, batch: Any, config: Any, inputs: dict[str, Any]) -> Any:
-    correction = config.algorithm.rollout_correction
-    if correction.rollout_is:
-        data = read(batch, "rollout_log_probs", "response_mask")
+    inputs = {"sum_pi_squared": _padded(sums), "old_log_probs": _padded(data["old_log_probs"].unbind())}
+    if (correction := config.algorithm.rollout_correction).rollout_is:
+        sampled = read(batch, "rollout_log_probs", "response_mask")
+        keys = ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize")
         weights: Any
         weights, *_ = compute_rollout_correction_and_rejection_mask(
             inputs["old_log_probs"],
-            _padded(data["rollout_log_probs"].unbind()),
-            _padded(data["response_mask"].unbind()),
-            **{
-                key: correction[key]
-                for key in ("rollout_is", "rollout_is_threshold", "rollout_is_batch_normalize")
-            },
+            _padded(sampled["rollout_log_probs"].unbind()),
+            _padded(sampled["response_mask"].unbind()),
+            **{key: correction[key] for key in keys},
         )
         inputs["rollout_is_weights"] = weights.batch["rollout_is_weights"]
-    return partial(estimator, **inputs)
+    return inputs
 
 
-def bind(batch: Any, config: Any, client: ArcticRLClient, greedy_rewards: Mapping[str, float]) -> str:
-    """The name under which verl finds the run's estimator, complete for this batch."""
-    name: str = config.algorithm.adv_estimator
-    estimator = ADV_ESTIMATOR_REGISTRY[name]
+def _call_bound(**inputs: Any) -> Any:
+    return _bound.get()(**inputs)
+
+
+@contextmanager
+def with_inputs(
+    batch: Any, config: Any, client: ArcticRLClient, greedy_rewards: Mapping[str, float]
+) -> Iterator[None]:
+    """Inside this, the estimator that the config names has all that it needs for this batch."""
+    name, inputs = config.algorithm.adv_estimator, {}
     if name == "gdpo":
-        bound = partial(estimator, **_gdpo_inputs(batch, config))
+        inputs = _gdpo_inputs(batch, config)
     elif name == "remax":
         # Padding rows have none.
         baselines = [greedy_rewards.get(uid, 0.0) for uid in read(batch, "uid")["uid"]]
-        bound = partial(estimator, reward_baselines=torch.tensor(baselines))
+        inputs = {"reward_baselines": torch.tensor(baselines)}
     elif name in TOKEN_BASELINES:
-        bound = _with_importance_weights(
-            estimator, batch, config, _token_baseline_inputs(batch, config, client)
-        )
-    else:
-        return name
-    ADV_ESTIMATOR_REGISTRY[BOUND_NAME] = bound
-    return BOUND_NAME
+        inputs = _token_baseline_inputs(batch, config, client)
+    if inputs:
+        _bound.set(partial(get_adv_estimator_fn(name), **inputs))
+        register_adv_est(BOUND_NAME)(_call_bound)
+        config.algorithm.adv_estimator = BOUND_NAME
+    try:
+        yield
+    finally:
+        config.algorithm.adv_estimator = name

@@ -1,7 +1,6 @@
 """Tells `arctic-rl run` how to launch verl. Only `client_config` imports verl."""
 
 import difflib
-import importlib.util
 import json
 import re
 import sys
@@ -12,8 +11,11 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from arctic_core import ArcticRLClientConfig, ConfigError, Framework, hookimpl
 from arctic_plugins.adapter.dotted_keys import check_task_is_used, flatten, recipe_values, with_task_text
+from arctic_plugins.verl import upstream
 
 SOURCE_KEYS = ("data.train_files", "data.val_files")
 
@@ -70,8 +72,6 @@ def explain(failure: str) -> str:
         return f"{failure}\nHydra needs quotes around such a value, as in \"key='my file (1).csv'\"."
     if not (found := re.search(r"Could not override '([^']+)'", failure)):
         return failure
-    import yaml
-
     known = list(_defaults())
     for file, prefix in (("arctic_block.yaml", "remote_backend."), ("arctic_defaults.yaml", "")):
         own = yaml.safe_load((Path(__file__).parent / "config" / "common" / file).read_bytes())
@@ -83,13 +83,9 @@ def explain(failure: str) -> str:
 
 @cache
 def _defaults() -> dict[str, Any]:
-    verl = importlib.util.find_spec("verl")
-    if verl is None or verl.origin is None:
+    if (folder := upstream.verl_folder()) is None:
         raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
-    import yaml
-
-    defaults = Path(verl.origin).parent / "trainer" / "config" / "_generated_ppo_trainer.yaml"
-    return dict(flatten(yaml.safe_load(defaults.read_bytes())))
+    return dict(flatten(yaml.safe_load((folder / upstream.DEFAULTS_FILE).read_bytes())))
 
 
 @cache
@@ -137,13 +133,8 @@ def _literal(value: Any) -> str:
     if value is None or isinstance(value, bool | int | float):
         return json.dumps(value).replace("Infinity", "inf")
     text = str(value)
-    if re.fullmatch(r"[A-Za-z/][\w/:.-]*", text, re.ASCII) and text.lower() not in (
-        "null",
-        "true",
-        "false",
-        "inf",
-        "nan",
-    ):
+    is_keyword = text.lower() in ("null", "true", "false", "inf", "nan")
+    if re.fullmatch(r"[A-Za-z/][\w/:.-]*", text, re.ASCII) and not is_keyword:
         return text
     # Inside quotes, backslashes are special only before a quote.
     return '"' + re.sub(r'(\\*)("|\Z)', lambda match: match[1] * 2 + (match[2] and '\\"'), text) + '"'

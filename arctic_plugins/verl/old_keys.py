@@ -4,21 +4,19 @@ from typing import Any
 
 from arctic_plugins.adapter.deepspeed_settings import training_settings
 from arctic_plugins.adapter.dotted_keys import flatten
+from arctic_plugins.adapter.remote_backend import OLD_PROTOCOLS
 
 OLD_KEYS = ("sampling_tp_size", "weight_sync", "comms", "rollout", "train")
-# Its HTTP client started a server of its own, of which the in-process engine takes the place.
-PROTOCOLS = {"http": "inprocess"}
 
 
 def translate(block: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     """The block in today's keys, and the old keys that have no effect."""
     new = {key: value for key, value in block.items() if key not in (*OLD_KEYS, "custom_backend_module")}
-    old = {
-        key: value for key, value in flatten({key: block.get(key) for key in OLD_KEYS}) if value is not None
-    }
+    given = flatten({key: block.get(key) for key in OLD_KEYS})
+    old = {key: value for key, value in given if value is not None}
     training_settings({"ds_config": block.get("train", {}).get("deepspeed")})  # for its refusals
     if (protocol := old.pop("comms.protocol", None)) and not new.get("url"):
-        new["comm_protocol"] = new.get("comm_protocol") or PROTOCOLS.get(protocol, protocol)
+        new["comm_protocol"] = new.get("comm_protocol") or OLD_PROTOCOLS.get(protocol, protocol)
     if (seed := old.pop("train.determinism.seed", None)) is not None:
         new.setdefault("seed", seed)
     new["cortex"] = dict(new.get("cortex") or {})

@@ -1,6 +1,5 @@
 """Puts our forwarder and rollout replica where verl's GPU worker and engine would be."""
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -10,21 +9,19 @@ from verl.single_controller.ray import RayResourcePool, ResourcePoolManager
 from verl.trainer.ppo import v1
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from arctic_core import ConfigError
+from arctic_core import ConfigError, Role
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.replica import ArcticReplica
-from arctic_plugins.verl.settings import NAME, PLACEMENT
-from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
+from arctic_plugins.verl.settings import NAME, PLACEMENT, check_supported
+from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
 from arctic_plugins.verl.worker import ArcticWorker
 
-logger = logging.getLogger(__name__)
 
-
-def fit_placement(config: DictConfig) -> None:
+def _fit_placement(config: DictConfig) -> None:
     for key, value in PLACEMENT.items():
         if (given := OmegaConf.select(config, key)) != value:
-            notify(logger, f"{key}={given} has no effect: remote_backend places the models.")
+            notify(f"{key}={given} has no effect: remote_backend places the models.")
             OmegaConf.update(config, key, value)
     needed = config.transfer_queue.backend.SimpleStorage.num_data_storage_units + RAY_CPUS_BESIDE_STORAGE
     if (found := ray.cluster_resources().get("CPU", 0)) < needed:
@@ -34,45 +31,56 @@ def fit_placement(config: DictConfig) -> None:
         )
 
 
-class ForwarderPools(ResourcePoolManager):
+class _ForwarderPools(ResourcePoolManager):
+    """They reserve no GPU. verl divides its throughput by the count, so that is the backend's."""
+
+    num_gpus = 0
+
     def create_resource_pool(self) -> None:
         for name, processes in self.resource_pool_spec.items():
             self.resource_pool_dict[name] = RayResourcePool(processes, False, name, max_colocate_count=1)
 
-
-class _RemoteBackendTrainer(v1.PPOTrainerSync):
-    """For released verl, which has no trainer for its `RemoteBackend` contract."""
-
-    def __init__(self, config: DictConfig) -> None:
-        config.trainer.v1.trainer_mode = "sync"  # under any other name verl picks its asynchronous buffer
-        super().__init__(config)
-        self._backend: ArcticBackend | None = None
-
-    def _init_resource_pool_mgr(self) -> None:
-        super()._init_resource_pool_mgr()
-        self._backend = ArcticBackend.from_config(self.config)
-        attachment: dict[str, Any] = {
-            "main_config": self.config,
-            "backend_handle": self._backend.reconnect_handle(),
-        }
-
-        class AttachedWorker(ArcticWorker):
-            def __init__(self, **keywords: Any) -> None:
-                super().__init__(**keywords, **attachment)
-
-        self.role_worker_mapping: dict[Any, Any] = dict.fromkeys(
-            self.role_worker_mapping, ray.remote(AttachedWorker)
-        )
-        attached_replica: Any = partial(ArcticReplica, **attachment)
-        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
+    def get_n_gpus(self) -> int:
+        return self.num_gpus
 
 
-def base_trainer() -> Any:
-    if not has_remote_backend():
-        return _RemoteBackendTrainer
+_Base: Any = v1.PPOTrainerSync
+if has_remote_backend():
     from verl.remote_backend import RemoteBackendRegistry
 
     RemoteBackendRegistry.register(NAME)(ArcticBackend)
     RemoteBackendRegistry.register_worker(NAME, lambda: ArcticWorker)
     RolloutReplicaRegistry.register(NAME, lambda: ArcticReplica)
-    return v1.PPOTrainerRemoteBackend  # type: ignore[attr-defined]
+    _Base = v1.PPOTrainerRemoteBackend  # type: ignore[attr-defined]
+
+
+class PlacingTrainer(TrainerHooks, _Base):
+    resource_pool_manager: Any
+    role_worker_mapping: dict[Any, Any]
+
+    def __init__(self, config: DictConfig) -> None:
+        check_supported(config)
+        _fit_placement(config)
+        config.trainer.v1.trainer_mode = "sync"  # under any other name verl picks its asynchronous buffer
+        super().__init__(config)
+
+    def before_workers_start(self) -> None:
+        # Under LoRA, verl's remote-backend trainer leaves its GPU worker in one role, and ours in the last.
+        worker = list(self.role_worker_mapping.values())[-1] if self.backend else self._start_backend()
+        pools = self.resource_pool_manager
+        self.role_worker_mapping = dict.fromkeys(pools.mapping.keys() & self.role_worker_mapping, worker)
+        self.resource_pool_manager = _ForwarderPools(pools.resource_pool_spec, pools.mapping)
+        self.resource_pool_manager.num_gpus = sum(map(self.backend.client.config.num_workers, Role))
+
+    def _start_backend(self) -> Any:
+        """Released verl has no trainer that does so. Returns the forwarder's actor class."""
+        self.backend = ArcticBackend.from_config(self.config)
+        attachment = {"main_config": self.config, "backend_handle": self.backend.reconnect_handle()}
+
+        class AttachedWorker(ArcticWorker):
+            def __init__(self, **keywords: Any) -> None:
+                super().__init__(**keywords, **attachment)
+
+        attached_replica: Any = partial(ArcticReplica, **attachment)
+        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
+        return ray.remote(AttachedWorker)

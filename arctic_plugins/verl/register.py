@@ -11,7 +11,7 @@ from typing import Any
 
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, has_remote_backend
 
-CORES_PER_HELPER, MAX_HELPERS = 4, 8
+CORES_PER_WORKER, MAX_WORKERS = 4, 8
 FOLDER = Path(__file__).parent
 
 
@@ -65,15 +65,14 @@ def _ray_cpus(num_storage_units: int) -> int | None:
     """verl waits for ever when its reservations exceed Ray's CPUs. A running cluster takes no count."""
     from arctic_core.adapter_kit import existing_ray_address, usable_cores
 
-    return (
-        None if existing_ray_address() else max(usable_cores(), num_storage_units + RAY_CPUS_BESIDE_STORAGE)
-    )
+    needed = num_storage_units + RAY_CPUS_BESIDE_STORAGE
+    return None if existing_ray_address() else max(usable_cores(), needed)
 
 
-def _helpers() -> int:
+def _num_workers() -> int:
     from arctic_core.adapter_kit import usable_cores
 
-    return max(1, min(MAX_HELPERS, usable_cores() // CORES_PER_HELPER))
+    return max(1, min(MAX_WORKERS, usable_cores() // CORES_PER_WORKER))
 
 
 def _register() -> None:
@@ -82,7 +81,7 @@ def _register() -> None:
     OmegaConf.register_new_resolver("arctic.checked", _checked, replace=True)
     OmegaConf.register_new_resolver("arctic.trainer_mode", _trainer_mode, replace=True)
     OmegaConf.register_new_resolver("arctic.ray_cpus", _ray_cpus, replace=True)
-    OmegaConf.register_new_resolver("arctic.helpers", _helpers, replace=True, use_cache=True)
+    OmegaConf.register_new_resolver("arctic.num_workers", _num_workers, replace=True, use_cache=True)
     OmegaConf.register_new_resolver("arctic.file", lambda name: str(FOLDER / name), replace=True)
     add_configs()
 

@@ -1,4 +1,4 @@
-"""Stands where verl's inference engine would, and starts our rollout server."""
+"""Replaces verl's inference engine, and starts our rollout server."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import ray
 from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutReplica
 
+from arctic_plugins.verl import upstream
 from arctic_plugins.verl.rollout_server import RolloutServer
 
 MAX_CONCURRENT_CALLS = 100_000
@@ -22,8 +23,7 @@ class ArcticReplica(RolloutReplica):
 
     async def launch_servers(self) -> None:
         server: Any = ray.remote(RolloutServer).options(num_cpus=0, max_concurrency=MAX_CONCURRENT_CALLS)
-        self._server_handle = server.remote(*self._server_arguments)
-        self._server_address = f"arctic-{self.replica_rank}"
+        upstream.set_server(self, server.remote(*self._server_arguments), f"arctic-{self.replica_rank}")
 
     async def set_global_steps(self, global_steps: int) -> None:
-        await self._server_handle.set_global_steps.remote(global_steps)
+        await self.server_handle.set_global_steps.remote(global_steps)

@@ -11,7 +11,7 @@ from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.adapter.seeds import Seeds
 
 # In the sampling parameters: where in the run a rollout is, and which attempt at it this is.
-PLACE = "arctic_place"
+ROLLOUT_ID = "arctic_rollout_id"
 
 
 def _token_output(fields: dict[str, Any]) -> Any:
@@ -56,10 +56,10 @@ class RolloutServer:
         wants_logprobs = given.get("logprobs")
         asked = given.pop("max_new_tokens", None) or self._response_length
         given["max_tokens"] = given.get("max_tokens") or asked
-        if PLACE in given:
-            place, attempt = given.pop(PLACE)
-            given.setdefault("seed", self._seeds.draw(place, prompt_ids, attempt))
-        params = vllm_settings.sampling_params(given, room=self._max_length - len(prompt_ids))
+        if ROLLOUT_ID in given:
+            rollout_id, attempt = given.pop(ROLLOUT_ID)
+            given.setdefault("seed", self._seeds.draw(rollout_id, prompt_ids, attempt))
+        params = vllm_settings.sampling_params(given, self._max_length - len(prompt_ids))
         global_steps = self._global_steps
         (reply,) = await self._client.generate([prompt_ids], params)
         fields = {"token_ids": reply.token_ids, "log_probs": reply.logprobs if wants_logprobs else None}

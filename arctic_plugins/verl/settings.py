@@ -1,6 +1,5 @@
 """Reads verl's config: what becomes the client's config, and what must be refused."""
 
-import logging
 from functools import partial
 from typing import Any
 
@@ -11,10 +10,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl import old_keys
-
-logger = logging.getLogger(__name__)
 
 NAME = "arctic"
 TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
@@ -35,8 +31,8 @@ ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.actor.checkpoint.async_save": (False,),
     "actor_rollout_ref.actor.fsdp_config.forward_only": (False,),
-    ACTOR_PRECISION: (*remote_backend.BF16, *remote_backend.FP32),
-    REF_PRECISION: (*remote_backend.BF16, *remote_backend.FP32),
+    ACTOR_PRECISION: remote_backend.PRECISIONS,
+    REF_PRECISION: remote_backend.PRECISIONS,
     "actor_rollout_ref.actor.fsdp_config.qat.enable": (False,),
     "actor_rollout_ref.actor.optim.optimizer": ("AdamW",),
     "actor_rollout_ref.actor.optim.optimizer_impl": ("torch.optim",),
@@ -173,14 +169,11 @@ def client_config(config: DictConfig) -> ArcticRLClientConfig:
     derived = _derived_settings(config)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
-        remote_backend.refuse(
-            [f"{name}.{each}" for each in remote_backend.unsupported(OTHER_SAMPLERS_SUPPORTED, arguments.get)]
-        )
+        remote_backend.refuse(remote_backend.unsupported(OTHER_SAMPLERS_SUPPORTED, arguments.get, f"{name}."))
         settings, ignored_by_sampler = vllm_settings.engine_settings(name, arguments)
         derived |= settings
         ignored += ignored_by_sampler
-    if ignored:
-        notify(logger, f"These have no effect: {', '.join(ignored)}.")
+    remote_backend.name_ignored(ignored)
     return remote_backend.client_config(chosen, derived)
 
 

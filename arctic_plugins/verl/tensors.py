@@ -32,9 +32,8 @@ def in_repeatable_order(data: TensorDict) -> TensorDict:
     def digest(tokens: Tensor) -> bytes:
         return hashlib.blake2b(tokens.numpy().tobytes()).digest()
 
-    keys = list(
-        zip(map(digest, data["prompts"].unbind()), map(digest, data["responses"].unbind()), strict=True)
-    )
+    rows = zip(data["prompts"].unbind(), data["responses"].unbind(), strict=True)
+    keys = [(digest(prompt), digest(response)) for prompt, response in rows]
     return tu.index_select_tensor_dict(data, sorted(range(len(keys)), key=keys.__getitem__))
 
 

@@ -1,4 +1,4 @@
-"""The forwarder: stands where verl's GPU worker would, and holds no model."""
+"""The forwarder: it replaces verl's GPU worker, holds no model, and passes each call to the backend."""
 
 import asyncio
 from typing import Any
@@ -10,6 +10,7 @@ from verl.single_controller.base.decorator import Dispatch, make_nd_compute_data
 from verl.utils.config import omega_conf_to_dataclass
 from verl.utils.import_utils import import_external_libs
 
+from arctic_plugins.verl import upstream
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.settings import actor_config
@@ -24,13 +25,10 @@ class ArcticWorker(Worker):
         self._main_config = main_config
         self._backend = ArcticBackend.from_config(main_config, handle=backend_handle)
         import_external_libs(config.model.external_lib)  # where users register losses of their own
-        self._actor = Actor(
-            actor_config(main_config),
-            self._backend.client,
-            merge_lora=main_config.remote_backend.get("merge_lora"),
-        )
+        merge_lora = main_config.remote_backend.get("merge_lora")
+        self._actor = Actor(actor_config(main_config), self._backend.client, merge_lora=merge_lora)
         for mesh in ("actor", "ref"):
-            self._register_dispatch_collect_info(mesh, dp_rank=0, is_collect=True)
+            upstream.register_as_only_rank(self, mesh)
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
     def init_model(self) -> None:
@@ -68,9 +66,8 @@ class ArcticWorker(Worker):
         model = self._main_config.actor_rollout_ref.model
         template = self._main_config.data.apply_chat_template_kwargs.get("chat_template")
         template = template or model.custom_chat_template
-        return (
-            (omega_conf_to_dataclass(model).tokenizer, template) if template or model.tokenizer_path else ()
-        )
+        is_custom = template or model.tokenizer_path
+        return (omega_conf_to_dataclass(model).tokenizer, template) if is_custom else ()
 
     @register(dispatch_mode=Dispatch.ONE_TO_ALL)
     def load_checkpoint(

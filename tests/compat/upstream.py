@@ -5,7 +5,6 @@ import inspect
 import pkgutil
 import sys
 import warnings
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -24,12 +23,26 @@ INDIRECT = {
     "verl": [
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll",
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer.sample",
+        "verl.single_controller.base:Worker._register_dispatch_collect_info",
         "verl.workers.rollout.llm_server:LLMServerClient.generate",
         "verl.workers.rollout.llm_server:LLMServerManager.get_replicas",
         "verl.workers.rollout.replica:TokenOutput",
     ],
     "skyrl": ["skyrl.train.config:SkyRLTrainConfig.from_cli_overrides"],
 }
+# Private attributes and keys, which have no signature, each with a module whose source must have it.
+PRIVATE_DATA = {
+    "verl": {
+        "__do_sample__": "verl.trainer.ppo.v1.agent_loop_tq",
+        "__ray_actor_class__": "ray.actor",
+        "__rollout_n__": "verl.trainer.ppo.v1.agent_loop_tq",
+        "_server_address": "verl.workers.rollout.llm_server",
+        "_server_handle": "verl.workers.rollout.llm_server",
+    },
+    "skyrl": {"_num_yielded": "torchdata.stateful_dataloader.stateful_dataloader"},
+}
+# From code that no release has: verl's remote-backend trainer, and SkyRL's merged integration.
+UNRELEASED = {"_backend", "_scoring_pool"}
 
 
 def pin_file(framework):
@@ -60,12 +73,13 @@ def describe(name):
     parameters = [
         each.replace(annotation=each.empty, default=each.empty if each.default is each.empty else ...)
         for each in inspect.signature(found).parameters.values()
+        if each.name != "_ray_trace_ctx"  # Ray adds it to whichever classes have become actors so far
     ]
     text = str(inspect.Signature(parameters)).replace("Ellipsis", "...")
     return "async " * inspect.iscoroutinefunction(found) + text
 
 
-def _named_in(tree, upstream):
+def imported_names(tree, upstream):
     imported = {}
     for node in ast.walk(tree):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in upstream:
@@ -74,36 +88,49 @@ def _named_in(tree, upstream):
             imported |= {
                 each.asname or each.name: f"{each.name}:" for each in node.names if each.name in upstream
             }
+    return imported
+
+
+def _named_in(tree, upstream):
+    imported = imported_names(tree, upstream)
     yield from (name for name in imported.values() if not name.endswith(":"))
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and (owner := imported.get(getattr(node.value, "id", None))):
             yield f"{owner}.{node.attr}".replace(":.", ":")
 
 
-def _overridden_in(module, upstream):
+def modules(framework):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        files = [file for package in PACKAGES[framework] for file in sorted((PLUGINS / package).glob("*.py"))]
+        return [import_module(f"arctic_plugins.{file.parent.name}.{file.stem}") for file in files]
+
+
+def classes(module):
+    """Each of the module's classes, as its own part and the framework's part of its bases."""
+    upstream = tuple(name for names in UPSTREAM.values() for name in names)
     for own in vars(module).values():
         if inspect.isclass(own) and own.__module__ == module.__name__:
-            others = [
+            bases = [
                 *own.__mro__,
                 *([_resolve(STAND_INS[own.__name__])] if own.__name__ in STAND_INS else []),
             ]
-            for name in (name for name, value in vars(own).items() if inspect.isfunction(value)):
-                with suppress(StopIteration):
-                    owner = next(
-                        each for each in others if each.__module__.startswith(upstream) and name in vars(each)
-                    )
-                    yield f"{owner.__module__}:{owner.__name__}.{name}"
+            ours = [each for each in bases if each.__module__.startswith("arctic_plugins")]
+            yield ours, [each for each in bases if each.__module__.startswith(upstream)]
+
+
+def _overridden_in(module):
+    for ours, theirs in classes(module):
+        for name in (name for own in ours for name, value in vars(own).items() if inspect.isfunction(value)):
+            if owner := next((each for each in theirs if name in vars(each)), None):
+                yield f"{owner.__module__}:{owner.__name__}.{name}"
 
 
 def relied_on(framework):
-    names, upstream = set(INDIRECT[framework]), UPSTREAM[framework]
-    for file in (file for package in PACKAGES[framework] for file in (PLUGINS / package).glob("*.py")):
-        names.update(_named_in(ast.parse(file.read_text()), upstream))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            names.update(
-                _overridden_in(import_module(f"arctic_plugins.{file.parent.name}.{file.stem}"), upstream)
-            )
+    names = set(INDIRECT[framework])
+    for module in modules(framework):
+        names.update(_named_in(ast.parse(inspect.getsource(module)), UPSTREAM[framework]))
+        names.update(_overridden_in(module))
     # These come with verl's own remote-backend trainer, which no release has.
     return {name for name in names if "RemoteBackend" not in name}
 

@@ -116,6 +116,13 @@ def test_a_fresh_run_and_a_branch_leave_the_earlier_run_as_it_is(train, tmp_path
     assert len(list(tmp_path.glob("exports/run_2/global_step_*/policy/adapter_config.json"))) == 3
 
 
+def test_a_run_from_a_named_last_step_saves_beside_it_and_prunes_none_of_the_earlier_run(train, tmp_path):
+    train(*SAVING)
+    named = "trainer.resume_mode=from_path", f"trainer.resume_path={tmp_path}/run/global_step_2"
+    train(*SAVING, *named, "trainer.max_training_steps=4", "trainer.max_ckpts_to_keep=1")
+    assert steps(tmp_path / "run") == [1, 2, 4]
+
+
 def test_a_save_that_was_cut_short_is_passed_over_and_cleared(train, tmp_path, monkeypatch):
     train(*SAVING)
     with monkeypatch.context() as patch:

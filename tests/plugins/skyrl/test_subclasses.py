@@ -21,6 +21,7 @@ from arctic_plugins.skyrl.experiment import ArcticExperiment
 from arctic_plugins.skyrl.inference import ArcticGenerator
 from arctic_plugins.skyrl.overrides import parse_overrides
 from arctic_plugins.skyrl.trainer import REPLACED, ArcticAsyncTrainer, ArcticTrainer
+from arctic_plugins.skyrl.upstream import TrainerHooks
 from tests.plugins.skyrl import environments  # noqa: F401
 from tests.support import reference
 
@@ -103,7 +104,9 @@ def test_a_trainers_own_rewards_and_config_give_the_gradient(overrides, monkeypa
 
 @pytest.mark.parametrize(("base", "changes"), [(RayPPOTrainer, ()), (FullyAsyncRayPPOTrainer, ASYNC)])
 def test_every_trainer_method_that_we_override_too_still_takes_effect(base, changes, overrides):
-    shared = methods_of(ArcticAsyncTrainer, ArcticTrainer, CheckpointingTrainer) & set(dir(base))
+    shared = methods_of(ArcticAsyncTrainer, ArcticTrainer, CheckpointingTrainer, TrainerHooks) & set(
+        dir(base)
+    )
     names, called = shared - set(REPLACED), set()
     saving = ("trainer.ckpt_interval=1", "trainer.hf_save_interval=1", "trainer.max_training_steps=1")
     in_reward = ("trainer.algorithm.use_kl_in_reward=true", "trainer.algorithm.use_kl_loss=false")

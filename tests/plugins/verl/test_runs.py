@@ -1,4 +1,4 @@
-"""Whole runs of unmodified verl. Each takes most of a minute to start, so each shows several things."""
+"""Whole runs of unmodified verl. Each takes most of a minute to start, so several tests share one."""
 
 import json
 import os
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -28,8 +29,9 @@ HERE = Path(__file__).parent
 CHECKOUT = os.environ.get("VERL_CHECKOUT")
 OLD_MODULE = {"VERL_USE_EXTERNAL_MODULES": "arctic_platform.integrations.verl.register"}
 TEMPLATE = "{% for each in messages %}The next message of this conversation: {{ each.content }} {% endfor %}"
+GDPO_PARTS = "+algorithm.gdpo_reward_keys=[vowels,length]"
 # An epoch has two steps.
-GATING_RUN = [
+FIVE_STEPS = [
     "trainer.total_training_steps=5",
     *("actor_rollout_ref.actor.ppo_mini_batch_size=2", "actor_rollout_ref.actor.ppo_epochs=2"),
     *("actor_rollout_ref.actor.shuffle=true", "actor_rollout_ref.actor.optim.lr_scheduler_type=cosine"),
@@ -41,8 +43,7 @@ GATING_RUN = [
 ]
 
 
-@pytest.fixture
-def run(tiny_model, tmp_path):
+def launcher_in(tmp_path, tiny_model):
     problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]
     (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
 
@@ -85,6 +86,11 @@ def run(tiny_model, tmp_path):
     return launch
 
 
+@pytest.fixture
+def run(tiny_model, tmp_path):
+    return launcher_in(tmp_path, tiny_model)
+
+
 def on(server):
     return "remote_backend.backend=cortex", f"remote_backend.cortex.cortex_base_url={server.url}"
 
@@ -100,65 +106,96 @@ def ending_the_driver(ending, server, once):
     return end
 
 
-@pytest.mark.timeout(1200)  # it launches verl four times
-def test_a_killed_run_on_cortex_resumes_to_the_curve_and_weights_of_one_on_prem(run, cortex_server, tmp_path):
-    (trouble := tmp_path / "trouble").write_text("fails once")
-    result, unbroken = run(*GATING_RUN, "trainer.default_local_dir=unbroken", reward="troubled")
+@pytest.fixture(scope="module")
+def unbroken(tiny_model, tmp_path_factory):
+    """A run on-prem, in which one reward fails once."""
+    folder = tmp_path_factory.mktemp("unbroken")
+    (folder / "trouble").write_text("fails once")
+    result, metrics = launcher_in(folder, tiny_model)(*FIVE_STEPS, reward="troubled")
     assert result.returncode == 0
-    assert sorted(unbroken) == [0, 1, 2, 3, 4, 5]
-    assert [unbroken[step]["training/rollout_failure/retries"] for step in (1, 2)] == [1, 0]
-    rewards = [unbroken[step]["val-core/problems/acc/mean@1"] for step in (0, 5)]
+    return SimpleNamespace(folder=folder, output=result.stdout, metrics=metrics)
+
+
+def test_a_rollout_that_fails_once_is_retried(unbroken):
+    assert sorted(unbroken.metrics) == [0, 1, 2, 3, 4, 5]
+    assert [unbroken.metrics[step]["training/rollout_failure/retries"] for step in (1, 2)] == [1, 0]
+
+
+def test_a_run_ends_with_its_summary(unbroken):
+    rewards = [unbroken.metrics[step]["val-core/problems/acc/mean@1"] for step in (0, 5)]
     assert re.fullmatch(
         r"Steps trained: +5\nHeld-out reward: +{:.3f} -> {:.3f}\n".format(*rewards)
-        + rf"Training time: +\d+ s\nCheckpoint: +{tmp_path}/unbroken/global_step_5\n"
+        + rf"Training time: +\d+ s\nCheckpoint: +{unbroken.folder}/run/global_step_5\n"
         + r"Total time: +\d+ s\nMetrics and log: +runs/gsm8k-.*\n",
-        result.stdout[result.stdout.rindex("Steps trained") :],
+        unbroken.output[unbroken.output.rindex("Steps trained") :],
     )
 
-    (folder,) = (tmp_path / "runs").iterdir()
+
+def test_a_runs_folder_has_its_config_log_metrics_and_plot(unbroken):
+    (folder,) = (unbroken.folder / "runs").iterdir()
     assert {file.name for file in folder.iterdir()} == {"config.yaml", "log.txt", "metrics.jsonl", "plot.png"}
     _, first, *_ = map(json.loads, (folder / "metrics.jsonl").read_text().splitlines())
-    assert first["grad_norm"] == pytest.approx(unbroken[1]["actor/grad_norm"])
+    assert first["grad_norm"] == pytest.approx(unbroken.metrics[1]["actor/grad_norm"])
     assert 0 < first["logprob_gap"] < 1e-4
     assert first["shared_tokens"] > 0.7
 
-    kill = ending_the_driver(signal.SIGKILL, cortex_server, once=tmp_path / "hanging")
-    common = *GATING_RUN, *on(cortex_server)
-    trouble.write_text("hangs in step 3")
-    _, killed = run(*common, reward="troubled", meanwhile=kill)
-    trouble.write_text("")
 
+def test_throughput_is_per_worker_of_the_backend(unbroken):
+    """It has a trainer, a sampler and a reference model."""
+    found = unbroken.metrics[1]
+    per_second = found["perf/total_num_tokens"] / found["perf/time_per_step"]
+    assert found["perf/throughput"] == pytest.approx(per_second / 3)
+
+
+@pytest.fixture(scope="module")
+def resumed(tiny_model, tmp_path_factory, cortex_server):
+    """The same run on Cortex. It is killed in step 3, launched with other data, and then resumed."""
+    folder = tmp_path_factory.mktemp("resumed")
+    run, common = launcher_in(folder, tiny_model), (*FIVE_STEPS, *on(cortex_server))
+    (folder / "trouble").write_text("hangs in step 3")
+    kill = ending_the_driver(signal.SIGKILL, cortex_server, once=folder / "hanging")
+    _, killed = run(*common, reward="troubled", meanwhile=kill)
+    (folder / "trouble").write_text("")
     num_jobs = len(cortex_server.board.jobs)
     refused, _ = run(*common, "data.train_max_samples=6")
-    assert re.search(
-        r"status 1:\n.*Cannot resume the run in .*run: its data is 8 prompts from problems.jsonl, and this "
-        r"run's is 6 .*; its reward is troubled in users_code.py, and this run's is vowels .*--fresh",
-        refused.stdout,
-    )
-    assert len(cortex_server.board.jobs) == num_jobs
+    refusal = refused.stdout, len(cortex_server.board.jobs) - num_jobs
+    result, metrics = run(*common, reward="troubled")
+    return SimpleNamespace(folder=folder, output=result.stdout, metrics=metrics | killed, refusal=refusal)
 
-    result, resumed = run(*common, reward="troubled")
-    assert "Note: Resuming after step 2" in result.stdout
-    assert "3 (resumed after step 2)" in result.stdout
-    assert {file.name for file in (tmp_path / "run").glob("global_step_*")} == {
-        "global_step_4",
-        "global_step_5",
-    }
-    assert (
-        AutoTokenizer.from_pretrained(tmp_path / "run/global_step_5/actor/huggingface").chat_template
-        == TEMPLATE
-    )
-    for step, found in (resumed | killed).items():
-        # Known fault 22: the first rollout after a resume comes from the restored weights.
-        assert step == 0 or (found["actor/grad_norm"] > 0 and found["training/rollout_probs_diff_max"] < 1e-4)
-        for name in found.keys() & {"actor/loss", "actor/grad_norm", "actor/lr", "critic/rewards/mean"}:
-            assert found[name] == pytest.approx(unbroken[step][name], rel=1e-3, abs=1e-5), (step, name)
-    assert sorted(resumed | killed) == sorted(unbroken)
-    final = [
-        load_file(tmp_path / name / "global_step_5/actor/huggingface/model.safetensors")
-        for name in ("unbroken", "run")
-    ]
-    torch.testing.assert_close(*final, atol=2e-5, rtol=0)
+
+@pytest.mark.timeout(1200)  # its fixtures launch verl four times
+class TestARunThatWasKilledOnCortex:
+    def test_it_refuses_other_data_before_a_job_exists(self, resumed):
+        output, num_new_jobs = resumed.refusal
+        assert re.search(
+            r"status 1:\n.*Cannot resume the run in .*run: its data is 8 prompts from problems.jsonl, "
+            r"and this run's is 6 .*; its reward is troubled in users_code.py, and this run's is vowels "
+            r".*--fresh",
+            output,
+        )
+        assert num_new_jobs == 0
+
+    def test_it_says_where_it_resumes_and_prunes_the_earlier_checkpoints(self, resumed):
+        assert "Note: Resuming after step 2" in resumed.output
+        assert "3 (resumed after step 2)" in resumed.output
+        kept = {file.name for file in resumed.folder.glob("run/global_step_*")}
+        assert kept == {"global_step_4", "global_step_5"}
+
+    def test_it_follows_the_curve_of_an_unbroken_run_on_prem(self, resumed, unbroken):
+        assert sorted(resumed.metrics) == sorted(unbroken.metrics)
+        for step, found in resumed.metrics.items():
+            if step:  # so the first rollout after the resume comes from the restored weights
+                assert found["actor/grad_norm"] > 0
+                assert found["training/rollout_probs_diff_max"] < 1e-4
+            for name in found.keys() & {"actor/loss", "actor/grad_norm", "actor/lr", "critic/rewards/mean"}:
+                expected = pytest.approx(unbroken.metrics[step][name], rel=1e-3, abs=1e-5)
+                assert found[name] == expected, (step, name)
+
+    def test_it_exports_that_runs_weights_and_its_own_chat_template(self, resumed, unbroken):
+        exports = [each.folder / "run/global_step_5/actor/huggingface" for each in (unbroken, resumed)]
+        weights = [load_file(export / "model.safetensors") for export in exports]
+        torch.testing.assert_close(*weights, atol=2e-5, rtol=0)
+        assert AutoTokenizer.from_pretrained(exports[1]).chat_template == TEMPLATE
 
 
 def test_rollouts_that_keep_failing_stop_the_run_with_their_cause(run):
@@ -237,13 +274,13 @@ def expected_advantages(name, rows, model, config):
     return ADV_ESTIMATOR_REGISTRY[name](**inputs)[0] * mask
 
 
-@torch.no_grad()
-def test_an_arctic_platform_command_runs_every_estimator_with_lora_on_ray(run, verl_config, tmp_path):
-    assert set(users_code.ESTIMATORS) == ADV_ESTIMATOR_REGISTRY.keys() - {"gae"}
-    parts = "+algorithm.gdpo_reward_keys=[vowels,length]"
-    result, metrics = run(
+@pytest.fixture(scope="module")
+def old_command(tiny_model, tmp_path_factory):
+    """A command for arctic-platform, with LoRA on Ray, that takes each step with another estimator."""
+    folder = tmp_path_factory.mktemp("old_command")
+    result, metrics = launcher_in(folder, tiny_model)(
         *("remote_backend=arctic", "trainer.remote_backend=arctic", "trainer.use_legacy_worker_impl=disable"),
-        *("remote_backend.comms.protocol=ray", "remote_backend.train.zorro_train.enable=true", parts),
+        *("remote_backend.comms.protocol=ray", "remote_backend.train.zorro_train.enable=true", GDPO_PARTS),
         *(
             "+actor_rollout_ref.model.override_config.attn_implementation=flash_attention_2",
             "hydra.searchpath=[file:///gone]",
@@ -262,19 +299,32 @@ def test_an_arctic_platform_command_runs_every_estimator_with_lora_on_ray(run, v
         **OLD_MODULE,
     )
     assert result.returncode == 0
-    assert "register is deprecated" in result.stdout
-    assert "no effect: remote_backend.train.zorro_train.enable" in result.stdout
-    assert metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-7)
-    assert metrics[5]["actor/kl_loss"] > 1e-6
-    config = verl_config(parts).algorithm
-    for step, name in list(enumerate(users_code.ESTIMATORS, 1))[1:]:
-        model = reference.load(tmp_path / f"run/global_step_{step - 1}/actor/huggingface")
-        rows = pickle.loads((tmp_path / f"run/global_step_{step}/rows.pickle").read_bytes())
-        found = pad_sequence(rows["advantages"], batch_first=True)
-        torch.testing.assert_close(
-            found, expected_advantages(name, rows, model, config).float(), atol=1e-4, rtol=1e-4, msg=name
-        )
-        assert metrics[step]["actor/grad_norm"] > 0
+    return SimpleNamespace(folder=folder, output=result.stdout, metrics=metrics)
+
+
+def test_an_arctic_platform_command_is_told_what_is_old(old_command):
+    assert "register is deprecated" in old_command.output
+    assert "no effect: remote_backend.train.zorro_train.enable" in old_command.output
+
+
+def test_the_kl_of_a_lora_run_starts_at_zero_and_grows(old_command):
+    assert old_command.metrics[1]["actor/kl_loss"] == pytest.approx(0, abs=1e-7)
+    assert old_command.metrics[5]["actor/kl_loss"] > 1e-6
+
+
+def test_every_estimator_without_a_critic_is_tried():
+    assert set(users_code.ESTIMATORS) == ADV_ESTIMATOR_REGISTRY.keys() - {"gae"}
+
+
+@pytest.mark.parametrize(("step", "name"), list(enumerate(users_code.ESTIMATORS, 1))[1:])
+@torch.no_grad()
+def test_an_estimator_gets_the_inputs_of_the_naive_reference(step, name, old_command, verl_config):
+    model = reference.load(old_command.folder / f"run/global_step_{step - 1}/actor/huggingface")
+    rows = pickle.loads((old_command.folder / f"run/global_step_{step}/rows.pickle").read_bytes())
+    found = pad_sequence(rows["advantages"], batch_first=True)
+    expected = expected_advantages(name, rows, model, verl_config(GDPO_PARTS).algorithm)
+    torch.testing.assert_close(found, expected.float(), atol=1e-4, rtol=1e-4)
+    assert old_command.metrics[step]["actor/grad_norm"] > 0
 
 
 @pytest.mark.skipif(not CHECKOUT, reason="VERL_CHECKOUT is not set")

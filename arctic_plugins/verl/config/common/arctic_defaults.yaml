@@ -18,17 +18,17 @@ actor_rollout_ref:
     name: arctic
     tensor_model_parallel_size: 1
     agent:
-      num_workers: "${arctic.helpers:}"
+      num_workers: "${arctic.num_workers:}"
       agent_loop_manager_class: arctic_plugins.verl.agent_loops.ArcticLoopManager
 
 data:
   # A data set gets only this block.
   task: ${task}
   task_scorer: ${reward.custom_reward_function.path}
-  # verl's default of eight of each helper hangs or crawls on a small machine.
+  # verl's default of eight of each kind of worker hangs or crawls on a small machine.
   dataloader_num_workers: 0
 reward:
-  num_workers: "${arctic.helpers:}"
+  num_workers: "${arctic.num_workers:}"
 transfer_queue:
   backend:
     SimpleStorage:
