@@ -21,7 +21,6 @@ from arctic_core.checkpoints import Catalogue, Entry, Origin, Record
 from arctic_core.errors import ArcticError, BackendError, CheckpointError, UnsupportedError
 from arctic_core.transports.http.connection.clients import http_client
 from arctic_core.transports.http.connection.rest import RefusedError, RestClient
-from arctic_core.transports.http.cortex.payloads import number
 from arctic_core.transports.http.job.remote_job import RemoteJob
 from arctic_core.wire.cortex import is_loopback
 
@@ -93,7 +92,7 @@ class RemoteCheckpoints:
             raise CheckpointError(
                 f"The service saved, but does not list the checkpoint {checkpoint_id!r:.100}."
             )
-        steps = int(number(entry, "global_steps") or 0)  # the service leaves zeros out
+        steps = int(float(entry.get("global_steps") or 0))  # the service leaves zeros out
         return self.catalogue.new_record(
             steps + self.step_offset,
             job_id=self._job.id,
