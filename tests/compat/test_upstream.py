@@ -8,8 +8,6 @@ import sys
 
 import pytest
 
-import pytest
-
 from tests.compat import upstream
 from tests.compat.private_uses import inherited_names, own_names, private_uses
 
