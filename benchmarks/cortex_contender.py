@@ -157,7 +157,7 @@ def ops(url, model, *durations):
             times.append(time.perf_counter() - started)
         results[duration] = {
             "added_s": statistics.median(times) - float(duration),
-            "polls_per_s": counts(url)["polls"] / sum(times),
+            "polls_per_s": (counts(url)["polls"] - 1) / sum(times),  # n polls span n - 1 intervals
         }
     assert len(generate()) == 512
     results["generate_requests"] = counts(url)["requests"]

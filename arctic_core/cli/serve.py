@@ -7,7 +7,6 @@ from pathlib import Path
 
 from arctic_core.errors import ConfigError
 from arctic_core.server.serving import MIN_TOKEN_LENGTH, run_server
-from arctic_core.transports.ray.cluster import HUGE_PAGES
 from arctic_core.wire.cortex import SERVER_TOKEN_VARIABLE, is_loopback
 
 
@@ -42,7 +41,6 @@ def serve(options: argparse.Namespace) -> int:
         name for name in ("starlette", "uvicorn", "torch") if importlib.util.find_spec(name) is None
     ]:
         raise ConfigError(f"The server needs {', '.join(missing)}. Install arctic-plugins[server].")
-    os.environ.update(HUGE_PAGES | os.environ)  # PyTorch reads this at its first allocation
     from arctic_core.server.app import create_app
     from arctic_core.server.options import ServerOptions
 

@@ -12,5 +12,7 @@ TINKER_ADAM = {"betas": (0.9, 0.95), "eps": 1e-12, "weight_decay": 0.0, "max_gra
 def client_config(model: str, given: Mapping[str, Any]) -> ArcticRLClientConfig:
     if taken := sorted({"model_name", "lora", "seed", "checkpoint_path", "keep_checkpoints"} & set(given)):
         raise ConfigError(f"{', '.join(taken)} cannot be set here: each Tinker client chooses its own.")
+    if unused := sorted({"models", "head"} & set(given)):
+        raise ConfigError(f"{', '.join(unused)} cannot be set here: Tinker trains one language model.")
     optimizer = TINKER_ADAM | given.get("optimizer", {})
     return ArcticRLClientConfig(**{**given, "model_name": model, "optimizer": optimizer})

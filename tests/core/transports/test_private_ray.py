@@ -32,6 +32,7 @@ def observe(event, arguments):
         raise OSError("refused by the test")
 
 sys.addaudithook(observe)
+import tests.support.site.sitecustomize  # which this file hides
 """
 REPORT = """
 def report():
@@ -123,5 +124,12 @@ def test_a_ray_that_cannot_start_says_why(tmp_path, monkeypatch):
 
 def test_importing_the_engine_changes_nothing(monkeypatch):
     monkeypatch.delenv("THP_MEM_ALLOC_ENABLE", raising=False)
-    program = "import os; a = dict(os.environ); import arctic_core.engine; assert a == dict(os.environ)"
+    # The second comparison is of what a child process inherits.
+    program = """
+import os, subprocess, torch
+before = dict(os.environ), subprocess.check_output("env")
+import arctic_core.engine
+assert before == (dict(os.environ), subprocess.check_output("env"))
+assert torch.empty(1 << 22).data_ptr() % 4096 == 0 or os.uname().sysname != "Linux", "no huge pages"
+"""
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -253,8 +253,7 @@ class CortexDialect(Dialect):
             self._step_may_be_pending = True
         raise OutcomeUnknownError(
             f"Outcome unknown: the reply to a step on job {self.job.id} was lost, and its count does not "
-            "show "
-            f"whether it was taken. Load a checkpoint before training on. ({cause})"
+            f"show whether it was taken. Load a checkpoint before training on. ({cause})"
         )
 
     async def _flush_gradient(self) -> None:
