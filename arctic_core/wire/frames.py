@@ -9,7 +9,7 @@ import math
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,14 +52,6 @@ class BFloat16:
     """numpy has no such type, so this holds the bits."""
 
     bits: NDArray[np.uint16]
-
-    @classmethod
-    def of(cls, values: Any) -> Self:
-        """Rounds to the nearest, ties to even."""
-        floats = np.asarray(values, np.float32)
-        wide = floats.view(np.uint32).astype(np.uint64)
-        rounded = (wide + 0x7FFF + ((wide >> 16) & 1)) >> 16
-        return cls(np.where(np.isnan(floats), 0x7FC0, rounded).astype(np.uint16))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
         floats = np.asarray(self.bits.astype(np.uint32) << 16).view(np.float32)

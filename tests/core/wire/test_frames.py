@@ -14,6 +14,10 @@ from arctic_core.wire.frames import BFloat16
 from tests.support import reference
 
 
+def bfloat16(values):
+    return BFloat16(torch.tensor(values).bfloat16().view(torch.uint16).numpy())
+
+
 def random_value(rng, depth=0):
     kind = rng.integers(7 if depth < 4 else 3)
     if kind == 0:
@@ -22,7 +26,7 @@ def random_value(rng, depth=0):
         name = rng.choice(list(frames.DTYPES))
         values = np.asarray(rng.normal(0, 50, rng.integers(0, 6, rng.integers(4)))).T
         return (
-            BFloat16.of(values)
+            bfloat16(values)
             if name == "BF16"
             else np.asarray(np.abs(values).clip(0, 120), frames.DTYPES[name])
         )
@@ -79,11 +83,10 @@ def test_both_peers_read_our_bytes_and_write_the_same(peer, tmp_path):
             assert plain(frames.decode(chunks.join(pieces, "result_chunk"))[0]) == plain(value)
 
 
-def test_bfloat16_rounds_as_torch_does():
+def test_bfloat16_widens_as_torch_does():
     values = np.random.default_rng(0).integers(0, 2**32, 100_000, dtype=np.uint32).view(np.float32)
-    values[:2] = 1 + 2**-8, 1 + 3 * 2**-8  # ties
     np.testing.assert_array_equal(
-        np.asarray(BFloat16.of(values)), torch.tensor(values).bfloat16().float().numpy()
+        np.asarray(bfloat16(values)), torch.tensor(values).bfloat16().float().numpy()
     )
 
 
