@@ -1,6 +1,6 @@
 """What the adapters have in common on the training side."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,13 +47,6 @@ def rate_by_step(
     if not hasattr(built, "lr_lambdas"):
         raise ConfigError(f"The scheduler {type(built).__name__} depends on more than the step. Use another.")
     return lambda step: float(lr * built.lr_lambdas[0](step))
-
-
-def seconds_by_phase(timings: Mapping[str, float], names: Mapping[str, tuple[str, ...]]) -> dict[str, float]:
-    """`names` gives the framework's timers in each phase. Its timer `step` covers all but validation."""
-    seconds = {phase: sum(timings.get(name, 0.0) for name in own) for phase, own in names.items()}
-    within_step = sum(seconds.values()) - seconds["validation"]
-    return seconds | {"other": max(0.0, timings.get("step", 0.0) - within_step)}
 
 
 def entropy_for_logging(scores: ForwardResult) -> list[NDArray[np.float32]]:

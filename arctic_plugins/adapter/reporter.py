@@ -6,9 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from arctic_core.adapter_kit import RunSummary, StepReport
-from arctic_plugins.adapter.policy import seconds_by_phase
 
 Names = Mapping[str, tuple[str, ...]]
+
+
+def _seconds_by_phase(timings: Mapping[str, float], names: Names) -> dict[str, float]:
+    """`names` gives the framework's timers in each phase. Its timer `step` covers all but validation."""
+    seconds = {phase: sum(timings.get(name, 0.0) for name in own) for phase, own in names.items()}
+    within_step = sum(seconds.values()) - seconds["validation"]
+    return seconds | {"other": max(0.0, timings.get("step", 0.0) - within_step)}
 
 
 class RunReporter:
@@ -24,7 +30,7 @@ class RunReporter:
             for field, names in self._figures.items()
         }
         figures["held_out_reward"] = self.held_out_rewards.get(step)
-        seconds = seconds_by_phase(timings, self._phases) if step > self.first_step else {}
+        seconds = _seconds_by_phase(timings, self._phases) if step > self.first_step else {}
         StepReport(step=step, total_steps=total_steps, seconds=seconds, **figures).publish(metrics)
 
     def report_end(self, last_step: int, checkpoint: Path | None) -> None:
