@@ -31,8 +31,8 @@ def report_activity(activity: str, *, is_startup: bool = False) -> None:
     _append(EVENTS, {"startup" if is_startup else "activity": activity})
 
 
-def report_notice(notice: str) -> bool:
-    return _append(EVENTS, {"notice": notice})
+def report_notice(notice: str) -> None:
+    _append(EVENTS, {"notice": notice})
 
 
 def report_config(yaml_text: str) -> None:

@@ -30,7 +30,6 @@ class _EpochOrder(TrainingCallback):
 
 
 class ArcticTrainer(CheckpointingTrainer):
-    cfg: Any
     dispatch: Any
     ref_model: Any
     train_dataloader: Any

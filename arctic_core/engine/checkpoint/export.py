@@ -48,17 +48,13 @@ def export(trainer: LoadedModel, path: str, *, adapter_only: bool) -> None:
 
         saved_adapters.write(draft, pinned, model.adapter, trainer.config.model_name)
         if not adapter_only:
-            _merge(pinned, draft, source)
+            merge_adapter(pinned, draft, source)
         elif trainer.tokenizer is not None:
             trainer.tokenizer.save_pretrained(draft)
 
 
-def merge_adapter(config: ArcticRLClientConfig, folder: Path) -> None:
+def merge_adapter(config: ArcticRLClientConfig, folder: Path, source: Source | None = None) -> None:
     """Replace the adapter in `folder` with the merged model."""
-    _merge(config, folder, None)
-
-
-def _merge(config: ArcticRLClientConfig, folder: Path, source: Source | None) -> None:
     try:
         module = merged_model(config, folder)
     except (ValueError, RuntimeError) as error:

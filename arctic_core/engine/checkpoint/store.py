@@ -100,11 +100,11 @@ class SavedCheckpoint(Entry[Manifest]):
             if self.record.num_files is not None:
                 from arctic_core.engine.checkpoint import dcp
 
-                return dcp.read_into(path, tensors)
+                dcp.read_into(path, tensors)
+                return
             mapped = load_file(path)  # which takes no memory of its own
             for name, tensor in tensors.items():
                 shards.local(tensor).copy_(shards.own_rows(mapped[name], like=tensor))
-        return None
 
 
 def _write_whole(draft: Path, manifest: Manifest, parts: Parts) -> Manifest:
