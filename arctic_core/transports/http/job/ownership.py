@@ -47,14 +47,13 @@ class Ownership:
                 reply = await self._rest.call(
                     "POST", "", body=body | {"comment": self._comment}, resend=False
                 )
-                job_id = reply.get("job_id") or await self._search()
             except LostReplyError:
-                job_id = await self._search()
+                reply = {}
             except ArcticError:
                 self._may_have_stray = num_lost > 0
                 self._brief_watchdog()
                 raise
-            if job_id:
+            if job_id := reply.get("job_id") or await self._search():
                 self._job = RemoteJob(self._rest, str(job_id), extended=self._extended)
                 self._may_have_stray = num_lost > 0
                 self._brief_watchdog()

@@ -259,6 +259,22 @@ def test_a_lost_create_makes_exactly_one_job(loss, server, make_client, quick_po
     assert (len(server.board.jobs), server.board.active) == (before + 1, [])
 
 
+def test_a_job_is_cancelled_when_its_reply_has_no_id_and_the_search_fails(server, make_client, quick_polls):
+    before = len(server.board.jobs)
+    without_id = once(is_create, lambda call: call.forward() and Reply())
+    refusals = [Reply(403)]
+
+    def handle(call):
+        is_search = (call.method, call.path) == ("GET", PREFIX)
+        return refusals.pop() if is_search and refusals else without_id(call)
+
+    with proxying(server.url, handle) as proxy:
+        with pytest.raises(BackendError, match="HTTP 403"):
+            make_client(**server.settings(proxy.url))
+        assert len(server.board.jobs) == before + 1
+        wait_until(lambda: not server.board.active, timeout_s=15)
+
+
 def test_a_create_that_the_network_repeats_leaves_no_second_job(server, make_client, quick_polls):
     with proxying(server.url, once(is_create, lambda call: call.forward() and call.forward())) as proxy:
         make_client(**server.settings(proxy.url)).shutdown()
