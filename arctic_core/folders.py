@@ -75,12 +75,9 @@ def draft(parent: Path, name: str, kind: str = "tmp", *, stays: bool = False) ->
 
 
 def drafts(parent: Path, kind: str = "tmp") -> list[Path]:
+    pattern = rf"\..+-[0-9a-f]{{32}}\.arctic-{kind}"
     with suppress(OSError):  # it is no folder, or another user's
-        return [
-            each
-            for each in parent.iterdir()
-            if re.fullmatch(rf"\..+-[0-9a-f]{{32}}\.arctic-{kind}", each.name)
-        ]
+        return [each for each in parent.iterdir() if re.fullmatch(pattern, each.name)]
     return []
 
 

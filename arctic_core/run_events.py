@@ -62,9 +62,8 @@ class StepReport(Settings):
 
     def publish(self, framework_metrics: Mapping[str, Any]) -> None:
         own = {name: value if isinstance(value, int | dict) else _number(value) for name, value in self}
-        _append(
-            METRICS, own | {"framework": {name: _number(value) for name, value in framework_metrics.items()}}
-        )
+        framework = {name: _number(value) for name, value in framework_metrics.items()}
+        _append(METRICS, own | {"framework": framework})
 
 
 class RunSummary(Settings):

@@ -115,11 +115,8 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding]:
         return
     workers = ", ".join(f"{config.num_workers(role)} {role}" for role in config.roles)
     yield Finding("settings", "ok", f"{config.model_name} on {config.backend}; workers: {workers}")
-    yield (
-        backend := _attempt(
-            "backend", lambda: spawn(plugins.find_transport(config)(config).preflight()).result()
-        )
-    )
+    backend = _attempt("backend", lambda: spawn(plugins.find_transport(config)(config).preflight()).result())
+    yield backend
     if options.live and backend.status == "ok":
         yield from _live_findings(config, options.training_gpus)
 

@@ -79,11 +79,8 @@ class Follower:
         cells = [
             "" if values[key] is None else format(values[key], spec) for key, (_, spec) in COLUMNS.items()
         ]
-        self._print(
-            f"{row['step']}/{row['total_steps']}".rjust(9)
-            + "  "
-            + "  ".join(map(str.rjust, cells, widths)).rstrip()
-        )
+        progress = f"{row['step']}/{row['total_steps']}"
+        self._print(f"{progress:>9}  " + "  ".join(map(str.rjust, cells, widths)).rstrip())
 
     def finish(self) -> None:
         self.update()

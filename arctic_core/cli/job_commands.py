@@ -70,9 +70,8 @@ def _show(options: argparse.Namespace, value: Any, rows: list[dict[str, Any]], i
 
 
 def _gpus(sub_job: dict[str, Any]) -> int:
-    return int(
-        float((sub_job.get("training_config") or sub_job.get("inference_config") or {}).get("n_gpus", 0))
-    )
+    config = sub_job.get("training_config") or sub_job.get("inference_config") or {}
+    return int(float(config.get("n_gpus", 0)))
 
 
 def _job_row(job: dict[str, Any]) -> dict[str, Any]:
@@ -131,15 +130,13 @@ async def _logs(rest: RestClient, options: argparse.Namespace) -> None:
         return state_of(await rest.call("GET", _path(options))) in JOB_ENDED
 
     sub_job_id = _logged_sub_job(await rest.call("GET", _path(options)), options.sub_job)
-    cursor, is_last_round, has_read = None, not options.follow, False
+    cursor: str | None = None
+    is_last_round, has_read = not options.follow, False
     while True:
-        body = {"operation_type": "tail-logs", "sub_job_id": sub_job_id}
+        payload = {"cursor": cursor} if cursor else {}
+        body = {"operation_type": "tail-logs", "sub_job_id": sub_job_id, "payload": payload}
         try:
-            page = await rest.call(
-                "POST",
-                f"{_path(options)}/operation",
-                body=body | {"payload": {"cursor": cursor} if cursor else {}},
-            )
+            page = await rest.call("POST", f"{_path(options)}/operation", body=body)
         except RefusedError as error:
             if error.status not in (404, 409, 410) or not await has_ended():
                 raise
@@ -190,9 +187,8 @@ async def _delete(rest: RestClient, options: argparse.Namespace) -> None:
 
 
 async def _capacity(rest: RestClient, options: argparse.Namespace) -> None:
-    reply = await rest.call(
-        "GET", "/capacity", params={"hardware": options.hardware.upper()} if options.hardware else None
-    )
+    hardware = {"hardware": options.hardware.upper()} if options.hardware else None
+    reply = await rest.call("GET", "/capacity", params=hardware)
     # The service leaves zeros out, and gives -1 for no limit.
     counts = {
         name: int(float(reply.get(f"{name}_gpus", 0)))

@@ -79,7 +79,7 @@ def _keep_text(node: yaml.Node, *, is_text: bool) -> None:
 
 # YAML 1.1 reads 1e-5 as text; the frameworks' own loaders read it as a number.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
 )
 
 
@@ -125,9 +125,8 @@ def read_overrides(words: list[str]) -> dict[str, Any]:
         try:
             if not equals:
                 raise TypeError("write key=value, without spaces")
-            reduce(lambda node, part: node.setdefault(part, {}), parents, settings)[name] = yaml.load(
-                text, _Loader
-            )
+            value = yaml.load(text, _Loader)
+            reduce(lambda node, part: node.setdefault(part, {}), parents, settings)[name] = value
         except (yaml.YAMLError, TypeError, AttributeError) as error:
             raise ConfigError(f"Cannot read the setting {word!r}: {error}.") from None
     return settings

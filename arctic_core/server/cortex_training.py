@@ -95,8 +95,8 @@ class Rows:
         token_ids = np.asarray(inputs["input_ids"])
         if token_ids.ndim != 2 or len(token_ids) < num_ranks or not token_ids.size:
             raise InputError(
-                f"input_ids must be [rows, width] with a row for each of {num_ranks} GPUs, not "
-                f"{token_ids.shape}."
+                "input_ids must be [rows, width] with a row "
+                f"for each of {num_ranks} GPUs, not {token_ids.shape}."
             )
         columns = np.arange(token_ids.shape[1])
         real = _like(token_ids, inputs, "attention_mask", 1) != 0
@@ -113,9 +113,8 @@ class Rows:
         temperatures = np.unique(_like(token_ids, inputs, "temperature", 1.0)[real])
         if len(temperatures) > 1:
             raise InputError("This server takes one temperature per request.")
-        return cls(
-            token_ids, real, labelled, checked_temperature(float(temperatures.sum() or 1)), capabilities
-        )
+        temperature = checked_temperature(float(temperatures.sum() or 1))
+        return cls(token_ids, real, labelled, temperature, capabilities)
 
     def samples(self, targets: NDArray[np.bool_], columns: Mapping[str, NDArray[Any]]) -> list[Sample]:
         if (targets & ~self.labelled).any():
@@ -228,7 +227,6 @@ def _grpo_batch(
         # Each rank would divide its sum by this and multiply by dp_size, and the ranks be averaged.
         own = batch.num_targets if by_token else int(mask.any(1).sum())
         factor = own / denominator * (config.dp_size or num_ranks) / num_ranks
-        batch = replace(
-            batch, fields=batch.fields | {"weights": batch.fields["weights"] * np.float32(factor)}
-        )
+        weights = batch.fields["weights"] * np.float32(factor)
+        batch = replace(batch, fields=batch.fields | {"weights": weights})
     return batch, loss

@@ -10,12 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 
 from arctic_core.errors import ArcticError, BackendError, InputError
-from arctic_core.server.options import (
-    MAX_JSON_BYTES,
-    STALLED_BODY_S,
-    UPLOAD_TIMEOUT_S,
-    HttpError,
-)
+from arctic_core.server.options import MAX_JSON_BYTES, STALLED_BODY_S, UPLOAD_TIMEOUT_S, HttpError
 from arctic_core.server.request_table import error_fields
 from arctic_core.wire.cortex import INVALID_REQUEST
 from arctic_core.wire.frames import MAX_DEPTH, parse_json

@@ -29,11 +29,8 @@ MAX_LOG_ENTRIES, MAX_LOG_BYTES = 2000, 256 << 10
 
 
 def timestamp(seconds: float | None = None) -> str:
-    return (
-        datetime.fromtimestamp(seconds or time.time(), UTC)
-        .isoformat(timespec="milliseconds")
-        .replace("+00:00", "Z")
-    )
+    moment = datetime.fromtimestamp(seconds or time.time(), UTC)
+    return moment.isoformat(timespec="milliseconds").replace("+00:00", "Z")
 
 
 def _write_record(file: Path, record: dict[str, Any]) -> None:
@@ -143,9 +140,8 @@ class Storage:
 
     def signed_file(self, path: str, expires: int, signature: str) -> Path:
         """`path` is JOB/CHECKPOINT/FILE. Only paths that `:export` listed have a signature."""
-        if expires < time.time() or not hmac.compare_digest(
-            signature.encode(), self.sign(path, expires).encode()
-        ):
+        expected = self.sign(path, expires)
+        if expires < time.time() or not hmac.compare_digest(signature.encode(), expected.encode()):
             raise HttpError(403, "The link is wrong or has expired. Export the checkpoint again.")
         job_id, checkpoint_id, name = path.split("/", 2)
         self.checkpoint(job_id, checkpoint_id)

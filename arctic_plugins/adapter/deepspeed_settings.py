@@ -82,9 +82,8 @@ def _schedule(keys: _Keys, lr: float) -> dict[str, Any]:
     ours, theirs = "training_config.lr_scheduler.", "ds_config.scheduler.params."
     if horizon := keys.first("training_config.training_horizon"):
         kind = keys.first(ours + "type", default="constant")
-        warmup = keys.first(
-            ours + "warmup_steps", default=keys.first(ours + "warmup_ratio", default=0) * horizon
-        )
+        ratio = keys.first(ours + "warmup_ratio", default=0)
+        warmup = keys.first(ours + "warmup_steps", default=ratio * horizon)
         if warmup or kind != "constant":
             floor = keys.first(ours + "min_lr_ratio", default=0.0)
             return {

@@ -90,9 +90,8 @@ class Policy:
     def shared_token_fraction(self, samples: Sequence[Sample]) -> float:
         """The share of tokens that the backend saves because these rows have them in common."""
         batch = Batch.of(samples)
-        return self.client.capabilities.shares_prompts * (
-            1 - batch.num_unique_tokens / max(1, len(batch.token_ids))
-        )
+        shared = 1 - batch.num_unique_tokens / max(1, len(batch.token_ids))
+        return self.client.capabilities.shares_prompts * shared
 
     def step(self, learning_rate: float) -> StepResult:
         self._scored.clear()

@@ -123,10 +123,8 @@ class LegacyClient:
         for (params, indices), found in zip(by_params.items(), await asyncio.gather(*calls), strict=True):
             replies += zip(np.repeat(indices, params.n), found, strict=True)
         keys = ("text", "token_ids", "finish_reason", "logprobs")
-        return [
-            {key: getattr(reply, key) for key in keys}
-            for _, reply in sorted(replies, key=lambda pair: pair[0])
-        ]
+        replies.sort(key=lambda pair: pair[0])
+        return [{key: getattr(reply, key) for key in keys} for _, reply in replies]
 
     async def log_probs(
         self, prompts: Sequence[Any], completions: Sequence[Any] | None = None, top_k: int = 1

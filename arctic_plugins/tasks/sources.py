@@ -106,17 +106,17 @@ def _load(source: str, task: Task, note: Callable[[str], None]) -> list[Problem]
     path = Path(source).expanduser()
     is_file = not selectors or path.suffix.lower() in SUFFIXES
     rows = enumerate(read_rows(path, note) if is_file else _read_hub(name, selectors), 1)
-    filled = (
-        (n, row)
-        for n, row in rows
-        if not all(map(is_blank, row.values() if isinstance(row, dict) else [row]))
-    )
+    filled = ((number, row) for number, row in rows if not _is_blank_row(row))
     if not (numbered := dict(islice(filled, limit))):
         raise ConfigError(f"{source} holds no problems.")
     reward = find_reward(task.reward) if task.reward else None
     return to_problems(
         source, numbered, reward, task.instruction, note, is_scored_elsewhere=task.is_scored_elsewhere
     )
+
+
+def _is_blank_row(row: Any) -> bool:
+    return all(map(is_blank, row.values() if isinstance(row, dict) else [row]))
 
 
 def _own_split(task: Task, split: str, note: Callable[[str], None]) -> list[Problem]:
@@ -151,6 +151,6 @@ def _read_hub(name: str, selectors: list[str]) -> Iterable[dict[str, Any]]:
         return map(without_padding, datasets.load_dataset(name, *selectors[:-1], split=selectors[-1]))
     except Exception as error:
         raise ConfigError(
-            f"Cannot load the data set {name!r} from the hub: {error} To use your own copy, name its files "
-            "instead."
+            f"Cannot load the data set {name!r} from the hub: {error} "
+            "To use your own copy, name its files instead."
         ) from error

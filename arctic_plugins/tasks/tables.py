@@ -38,9 +38,8 @@ def read_table(path: Path, note: Callable[[str], None]) -> list[dict[str, str]]:
             raise ValueError(
                 f"line {number} has more cells than the first. Quote any cell with a {delimiter!r}"
             )
-        if len(own_lines) > 1 < len(header) and all(
-            each.count(delimiter) == len(header) - 1 for each in own_lines
-        ):
+        look_like_rows = all(each.count(delimiter) == len(header) - 1 for each in own_lines)
+        if len(own_lines) > 1 and len(header) > 1 and look_like_rows:
             merged.append(number)
         raw = "".join(own_lines)
         trimmed = [_unpadded(cell, raw) for cell in cells]
@@ -77,8 +76,8 @@ def _delimiter(header: str, usual: str) -> str:
         sniffed = usual
     if not names_a_prompt(sniffed):
         raise ValueError(
-            f"its first line, {header.strip()!r:.200}, must name the columns, with 'prompt' or 'question' "
-            "among them"
+            f"its first line, {header.strip()!r:.200}, must name the columns, "
+            "with 'prompt' or 'question' among them"
         )
     return sniffed
 

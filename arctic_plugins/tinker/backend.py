@@ -74,12 +74,11 @@ class ArcticBackend(AbstractBackend):
         return self._passes(prepared_batch, backward=True)
 
     def _passes(self, batch: Any, *, backward: bool) -> dict[str, Any]:
-        return {
-            request_id: answer(
-                partial(self._pass, self._models[model_id].client, batch, range(start, end), backward)
-            )
-            for request_id, model_id, start, end in batch.request_batch_slices
-        }
+        replies = {}
+        for request_id, model_id, start, end in batch.request_batch_slices:
+            client = self._models[model_id].client
+            replies[request_id] = answer(partial(self._pass, client, batch, range(start, end), backward))
+        return replies
 
     def _pass(self, client: ArcticRLClient, batch: Any, indices: range, backward: bool) -> Any:
         outputs: list[dict[str, Any]] = []

@@ -24,9 +24,8 @@ def _plain_errors() -> Iterator[None]:
 def write(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Every worker calls this, and writes its own rows."""
     with _plain_errors():
-        dcp.save(
-            dict(tensors), storage_writer=dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
-        )
+        writer = dcp.HuggingFaceStorageWriter(str(folder), save_distributed=True)
+        dcp.save(dict(tensors), storage_writer=writer)
 
 
 def merged(own: dict[str, str]) -> dict[str, str]:

@@ -19,10 +19,7 @@ from arctic_core.errors import ConfigError
 logger = logging.getLogger(__name__)
 
 # transformers stacks a layer's experts into one weight, and fuses their first two projections.
-FUSED_NAMES = {
-    **dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"),
-    "w2": "down_proj",
-}
+FUSED_NAMES = {**dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_proj"), "w2": "down_proj"}
 
 
 @contextmanager

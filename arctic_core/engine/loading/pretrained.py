@@ -39,9 +39,8 @@ def _refuse_adapter(name: str, *, ask_the_hub: bool) -> None:
         found = os.path.exists(os.path.join(name, ADAPTER_CONFIG))
     else:
         try:
-            found = bool(
-                huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG, local_files_only=not ask_the_hub)
-            )
+            huggingface_hub.hf_hub_download(name, ADAPTER_CONFIG, local_files_only=not ask_the_hub)
+            found = True
         except (OSError, ValueError, EntryNotFoundError):
             found = False
     if found:

@@ -37,9 +37,8 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
             **pretrained.loading_options(architecture, dtype),
         )
         own = text_paths(module)[1]
-        pretrained.refuse_missing(
-            config, [key for key in report["missing_keys"] if key.rpartition(".")[0] != own]
-        )
+        missing = [key for key in report["missing_keys"] if key.rpartition(".")[0] != own]
+        pretrained.refuse_missing(config, missing)
         _fill_head(config, module, StoredWeights(source))
     return (module.float() if dtype == torch.float32 else module).eval()
 

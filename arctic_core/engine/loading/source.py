@@ -33,10 +33,9 @@ class Source:
     def of(cls, model_name: str) -> "Source":
         if os.path.isdir(model_name):
             return cls(Path(model_name))
-        cached = huggingface_hub.try_to_load_from_cache(model_name, "config.json")
-        file = (
-            cached if isinstance(cached, str) else huggingface_hub.hf_hub_download(model_name, "config.json")
-        )
+        file = huggingface_hub.try_to_load_from_cache(model_name, "config.json")
+        if not isinstance(file, str):
+            file = huggingface_hub.hf_hub_download(model_name, "config.json")
         return cls(Path(file).parent, model_name)
 
     def file(self, name: str) -> Path:

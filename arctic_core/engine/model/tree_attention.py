@@ -94,9 +94,8 @@ class TreeAttention(AttentionPlan):
         outputs = [attend_tile(*tile, params).transpose(1, 2) for tile in tiles]
         if len(outputs) == 1:
             return outputs[0].contiguous()
-        return recompute_with(
-            partial(torch.cat, [each.detach() for each in outputs], 1), torch.cat(outputs, 1)
-        )
+        recompute = partial(torch.cat, [each.detach() for each in outputs], 1)
+        return recompute_with(recompute, torch.cat(outputs, 1))
 
     def _split_queries(self, query: Tensor) -> list[Tensor]:
         return [part.transpose(1, 2) for part in query.transpose(1, 2).split(self._query_counts, dim=1)]

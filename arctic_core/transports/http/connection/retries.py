@@ -74,9 +74,7 @@ def is_untrusted(error: BaseException | None) -> bool:
 def retry_after(response: httpx.Response) -> float:
     value = response.headers.get("retry-after", "")
     with suppress(ValueError):
-        return (
-            float(value)
-            if value.isdigit()
-            else email.utils.parsedate_to_datetime(value).timestamp() - time.time()
-        )
+        if value.isdigit():
+            return float(value)
+        return email.utils.parsedate_to_datetime(value).timestamp() - time.time()
     return 0

@@ -41,10 +41,8 @@ class PollSchedule:
         low, high = self._ended_between.get(kind, (running_at_s, done_at_s))
         low, high = max(low, running_at_s), min(high, done_at_s)
         if low >= high:  # it took longer than before, or less
-            low, high = (
-                running_at_s,
-                min(done_at_s, running_at_s + 2 * PRECISION_S) if running_at_s else done_at_s,
-            )
+            low = running_at_s
+            high = min(done_at_s, running_at_s + 2 * PRECISION_S) if running_at_s else done_at_s
         self._ended_between[kind] = low, high
 
 

@@ -214,8 +214,8 @@ class RemoteCheckpoints:
     def _merge(self, folder: Path) -> None:
         if importlib.util.find_spec("peft") is None:
             raise UnsupportedError(
-                "The adapter is merged on this machine. Install arctic-plugins[onprem], or pass "
-                "adapter_only=True."
+                "The adapter is merged on this machine. "
+                "Install arctic-plugins[onprem], or pass adapter_only=True."
             )
         from arctic_core.engine.checkpoint.export import merge_adapter
         from arctic_core.engine.runner import compute_thread
