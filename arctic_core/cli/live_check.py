@@ -31,7 +31,7 @@ ASSUMED_NOISE = 0.07
 MAX_NOISE = 0.3
 
 
-class FaultError(Exception):
+class CheckFailedError(Exception):
     pass
 
 
@@ -80,7 +80,7 @@ def smallest_job(config: ArcticRLClientConfig, training_gpus: int | None) -> Arc
 
 def _require(holds: Any, fault: str) -> None:
     if not holds:
-        raise FaultError(fault)
+        raise CheckFailedError(fault)
 
 
 def _gap(left: Any, right: Any) -> float:
@@ -121,7 +121,7 @@ class LiveCheck:
                 yield name, True, check()
             except UnsupportedError as error:
                 yield name, None, str(error)
-            except (FaultError, ArcticError) as error:
+            except (CheckFailedError, ArcticError) as error:
                 yield name, False, str(error)
 
     @property
@@ -154,15 +154,15 @@ class LiveCheck:
         rows[:, PROMPT_LENGTH + index] -= np.arange(NUM_RIVALS)
         return rows % self._client.capabilities.vocab_size
 
-    def _apply(self, rows: Ints, weight: float, rate: float) -> float:
+    def _step(self, rows: Ints, weight: float, rate: float) -> float:
         """One step on `weight` times the rows' mean log-prob. Returns the reported gradient norm."""
         self._client.fwd_bwd(_samples(rows, weight), LinearLoss())
         return self._client.step(rate).result().grad_norm
 
-    def _norm(self, rows: Ints) -> float:
+    def _grad_norm(self, rows: Ints) -> float:
         """That of the gradient of the rows' mean log-prob, as the backend reports it."""
         tiny = 1e-6  # below any clipping
-        reported = self._apply(rows, tiny, 0.0)
+        reported = self._step(rows, tiny, 0.0)
         if not math.isfinite(reported):
             raise UnsupportedError(
                 "The backend reports no gradient norm, without which a step cannot be judged."
@@ -170,22 +170,22 @@ class LiveCheck:
         _require(reported != 0, "the gradient is zero")
         return reported / tiny
 
-    def _move(self, rows: Ints, change: float, asked_norm: float = MAX_NORM / 2) -> None:
+    def _shift_logprobs(self, rows: Ints, change: float, asked_norm: float = MAX_NORM / 2) -> None:
         """A step that should add `change` to the rows' mean log-prob."""
-        norm = self._norm(rows)
+        norm = self._grad_norm(rows)
         rate = EPS * abs(change) / (min(asked_norm, MAX_NORM) * norm)
-        self._apply(rows, math.copysign(asked_norm / norm, change), rate)
+        self._step(rows, math.copysign(asked_norm / norm, change), rate)
 
     def _dither(self) -> None:
         """A bf16 checkpoint's weights lie mid-way between rounding boundaries, so a small step would
         change none of the bf16 copies that the model computes with. Weight decay spreads them out.
         """
-        self._apply(self._rows, 0.0, 0.0078 / WEIGHT_DECAY)
+        self._step(self._rows, 0.0, 0.0078 / WEIGHT_DECAY)
         if self._client.config.lora:  # it starts at zero, and a small output is rounded off the layer's own
-            self._move(self._rows, 1.0)
+            self._shift_logprobs(self._rows, 1.0)
             return
         before = self._score()
-        self._apply(self._rows, 0.0, 0.001 / WEIGHT_DECAY)  # too little to change a weight kept in bf16
+        self._step(self._rows, 0.0, 0.001 / WEIGHT_DECAY)  # too little to change a weight kept in bf16
         self._keeps_small_updates = _gap(before, self._score()) > 0
 
     def _measure_noise(self) -> str:
@@ -196,7 +196,7 @@ class LiveCheck:
         self._dither()
         path = []
         for _ in range(3):
-            self._move(self._rows, 0.03)
+            self._shift_logprobs(self._rows, 0.03)
             path.append(self._score())
         noise = float(np.diff(path, 2, axis=0).std()) / math.sqrt(3)
         _require(noise <= MAX_NOISE, f"between nearly equal weights, log-probs scatter by {noise:.2f}")
@@ -233,7 +233,7 @@ class LiveCheck:
         before = self._score()
         error = self._noise / math.sqrt(before.size)
         change = max(MIN_CHANGE, 20 * error)
-        self._move(self._rows, change, asked_norm)
+        self._shift_logprobs(self._rows, change, asked_norm)
         found, factor = float((self._score() - before).mean()) / change, MIN_FACTOR + 4 * error / change
         report = report.format(found)
         if found <= 1 / factor and not self._keeps_small_updates:
@@ -268,7 +268,7 @@ class LiveCheck:
     def _sync(self) -> str:
         rows, logprobs = self._generate()
         for _ in range(8):  # away from the sampler's own replies, which parts the two soonest
-            self._move(rows, -max(0.5, 2 * self._tolerance))
+            self._shift_logprobs(rows, -max(0.5, 2 * self._tolerance))
             if _gap(logprobs, self._score(rows)) > 8 * self._tolerance:
                 break
         stale = self._sampler_gap()
@@ -279,12 +279,12 @@ class LiveCheck:
         return f"it takes the sampler's gap from {stale:.2f} to {gap:.1e}"
 
     def _save_and_load(self) -> str:
-        norm, change = self._norm(self._rows), max(0.2, 4 * self._tolerance)
-        self._apply(self._rows, MAX_NORM / 2 / norm, 0.0)
+        norm, change = self._grad_norm(self._rows), max(0.2, 4 * self._tolerance)
+        self._step(self._rows, MAX_NORM / 2 / norm, 0.0)
 
         def coast() -> Floats:
             """By momentum alone, so that a lost optimizer state shows."""
-            self._apply(self._rows, 0.0, EPS * change / (MOMENTUM * MAX_NORM / 2 * norm))
+            self._step(self._rows, 0.0, EPS * change / (MOMENTUM * MAX_NORM / 2 * norm))
             return self._score()
 
         with tempfile.TemporaryDirectory() as folder:

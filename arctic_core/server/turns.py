@@ -1,4 +1,4 @@
-"""Shuts out a request that the network has held up while training has moved on.
+"""Fences off a request that the network has held up while training has moved on.
 
 Each request that changes the gradient or the weights takes a turn, and says how many turns its sender has
 seen. A sender that is merely behind learns the count from the refusal and sends again. Nobody sends an

@@ -92,7 +92,7 @@ class RunCheckpoints:
         if start and continues:
             self.folder, self._earlier_ids = start.folder.parent, set(start.record.lineage)
             if not self._lock(self.folder, "run", LOCK_WAIT_S):
-                raise ConfigError(f"The run in {self.folder} is still going on. {self._ways_on()}")
+                raise ConfigError(f"The run in {self.folder} is still going on. {self._remedy()}")
         else:
             self.folder = self._claim(self._root, "run", lambda each: not any(self._catalogue.entries(each)))
             if self.folder != self._root and saves:
@@ -105,7 +105,7 @@ class RunCheckpoints:
             self._catalogue.continue_from(replace(start, is_resumed=continues and resume is True))
             notify(f"Resuming after step {start.record.global_step}, from {start.folder}.")
 
-    def _ways_on(self) -> str:
+    def _remedy(self) -> str:
         return (
             f"To start anew beside it, pass --fresh to arctic-rl run, or set {self._layout.fresh}; or give "
             f"another {self._layout.folder_key}."
@@ -118,7 +118,7 @@ class RunCheckpoints:
             return None
         found, errors = self._catalogue.entries(place)
         if errors and not found:
-            raise CheckpointError(f"{errors[0]} {self._ways_on()}")
+            raise CheckpointError(f"{errors[0]} {self._remedy()}")
         for error in errors:
             notify(f"Passing over a checkpoint. {error}")
         marked = f"global_step_{marker.read_text(errors='replace').strip()}"
@@ -141,7 +141,7 @@ class RunCheckpoints:
 
     def _refusal(self, entry: Entry[StepRecord]) -> str:
         differences = self._catalogue.origin.differences(entry.record.origin)
-        text = f"Cannot resume the run in {entry.folder.parent}: {'; '.join(differences)}. {self._ways_on()}"
+        text = f"Cannot resume the run in {entry.folder.parent}: {'; '.join(differences)}. {self._remedy()}"
         if self._model_differences(entry):
             return text
         return f"{text} To train on from its weights all the same, set {self._layout.from_path}{entry.folder}"
@@ -164,7 +164,7 @@ class RunCheckpoints:
         if damaged := entry.record.checksums.items() - _checksums(entry.folder).items():
             raise CheckpointError(
                 f"{entry.folder / min(damaged)[0]} is missing or damaged. To resume from an earlier "
-                f"checkpoint, set {self._layout.from_path}FOLDER. {self._ways_on()}"
+                f"checkpoint, set {self._layout.from_path}FOLDER. {self._remedy()}"
             )
 
     def _is_last_step(self, start: Entry[StepRecord]) -> bool:
@@ -248,11 +248,11 @@ class RunCheckpoints:
             yield
         except CheckpointError as error:
             # Ray wraps a worker's error in one whose text is the whole traceback.
-            raise CheckpointError(f"{getattr(error, 'cause', error)} {self._ways_on()}") from error
+            raise CheckpointError(f"{getattr(error, 'cause', error)} {self._remedy()}") from error
 
     def report_if_finished(self, step: int, total_steps: int) -> bool:
         if finished := self.start is not None and step >= total_steps:
-            notify(f"The run has finished its {total_steps} steps already. {self._ways_on()}")
+            notify(f"The run has finished its {total_steps} steps already. {self._remedy()}")
         return finished
 
     def close(self) -> None:

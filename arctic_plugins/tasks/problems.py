@@ -86,7 +86,7 @@ def to_problems(
         used = others if is_scored_elsewhere else []
         if instruction is None:
             conversations = {
-                where: _instructed(each, REASONING_INSTRUCTION) for where, each in conversations.items()
+                where: _with_system(each, REASONING_INSTRUCTION) for where, each in conversations.items()
             }
     if unused := [name for name in others if name not in (*used, *KNOWN_COLUMNS)]:
         note(
@@ -98,9 +98,9 @@ def to_problems(
     as_text: set[str] = set()
     problems = [
         Problem(
-            _portable(_instructed(conversations[where], instruction), where, "prompt", as_text),
-            _portable(answers[where], where, "answer", as_text),
-            {name: _portable(row[name], where, name, as_text) for name in used if name in row},
+            _as_json(_with_system(conversations[where], instruction), where, "prompt", as_text),
+            _as_json(answers[where], where, "answer", as_text),
+            {name: _as_json(row[name], where, name, as_text) for name in used if name in row},
             where,
         )
         for where, row in rows.items()
@@ -217,7 +217,7 @@ def _conversation(where: str, row: Row) -> list[Message]:
         raise ConfigError(
             f"{where} has a 'system' column and another system message in its prompt. Keep one."
         )
-    return _instructed(messages, system)
+    return _with_system(messages, system)
 
 
 def _messages(where: str, prompt: Any) -> list[Message]:
@@ -247,13 +247,13 @@ def _has_system(messages: list[Message]) -> bool:
     return any(each["role"] == "system" for each in messages)
 
 
-def _instructed(messages: list[Message], instruction: str | None) -> list[Message]:
+def _with_system(messages: list[Message], instruction: str | None) -> list[Message]:
     if not instruction or _has_system(messages):
         return messages
     return [{"role": "system", "content": instruction}, *messages]
 
 
-def _portable(value: Any, where: str, column: str, as_text: set[str]) -> Any:
+def _as_json(value: Any, where: str, column: str, as_text: set[str]) -> Any:
     """As JSON can hold it, since the frameworks write rows out."""
 
     def text(item: Any) -> str:

@@ -30,7 +30,7 @@ def _tensor_data(values: Tensor) -> dict[str, Any]:
     return {"data": values.flatten().tolist(), "dtype": "float32", "shape": list(values.shape)}
 
 
-def _spoil_gradient(client: ArcticRLClient, error: ArcticError) -> None:
+def _fail_next_step(client: ArcticRLClient, error: ArcticError) -> None:
     """The SDK sends a batch in several requests, so the step after a refused one must fail too."""
 
     def fail(*_: Any) -> Tensor:
@@ -103,7 +103,7 @@ class ArcticBackend(AbstractBackend):
                     targets.backward(loss)
         except ArcticError as error:
             if backward:
-                _spoil_gradient(client, error)
+                _fail_next_step(client, error)
             raise
         return types.ForwardBackwardOutput(
             loss_fn_output_type="scalar", loss_fn_outputs=outputs, metrics={"loss:sum": total}

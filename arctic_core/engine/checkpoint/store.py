@@ -56,7 +56,7 @@ class Manifest(Record):
 
 
 @contextmanager
-def _reporting(action: str, remedy: str) -> Iterator[None]:
+def _as_checkpoint_error(action: str, remedy: str) -> Iterator[None]:
     try:
         yield
     except (OSError, SafetensorError, ValueError) as error:
@@ -72,7 +72,7 @@ class SavedCheckpoint(Entry[Manifest]):
     @contextmanager
     def _reading(self, part: str) -> Iterator[Path]:
         path = self.folder / self.record.part_name(part)
-        with _reporting(f"read {path}", "Use another checkpoint, or copy this one again."):
+        with _as_checkpoint_error(f"read {path}", "Use another checkpoint, or copy this one again."):
             yield path
 
     def verify(self, part: str, shards: Shards) -> None:
@@ -144,7 +144,7 @@ def _remove_own_files(folder: Path, unless: str | None = None) -> None:
             folders.remove(file)
 
 
-def _tidy(folder: Path) -> None:
+def _remove_stale_files(folder: Path) -> None:
     """Remove the tensor files that the folder's manifest does not name, unless it cannot be read."""
     with suppress(CheckpointError, OSError):
         _remove_own_files(folder, unless=Manifest.read(folder).save_id if Manifest.is_in(folder) else None)
@@ -153,7 +153,7 @@ def _tidy(folder: Path) -> None:
 def _clear_crashed_saves(checkpoint_folders: list[Path]) -> None:
     tidied = []
     for draft in folders.abandoned_drafts(checkpoint_folders, DRAFT_KIND):
-        _tidy(draft.parent)
+        _remove_stale_files(draft.parent)
         tidied.append(draft.parent)
     for folder in tidied:
         folders.remove_if_empty(folder)
@@ -176,14 +176,14 @@ class CheckpointStore:
         )
         folder = self.catalogue.folder_for(manifest, path)
         remedy = "Earlier checkpoints are intact; free space or give another path."
-        with _reporting(f"save to {folder}", remedy), ExitStack() as clean_up:
+        with _as_checkpoint_error(f"save to {folder}", remedy), ExitStack() as clean_up:
             own_draft = Path()
             if shards.rank == 0:
                 _clear_crashed_saves(list(folder.parent.glob("*")))
                 if not folder.exists():
                     clean_up.callback(folders.remove_if_empty, folder)
                 own_draft = clean_up.enter_context(folders.draft(folder, "checkpoint", DRAFT_KIND))
-                clean_up.callback(_tidy, folder)
+                clean_up.callback(_remove_stale_files, folder)
             draft = shards.broadcast(own_draft)
             if shards.world_size > 1:
                 manifest = _write_shards(draft, manifest, parts, shards)
@@ -201,7 +201,8 @@ class CheckpointStore:
     def delete(self, path: str) -> None:
         folder = Path(path)
         _clear_crashed_saves([folder])
-        with _reporting(f"delete the checkpoint in {folder}", "Give a path that save_checkpoint returned."):
+        remedy = "Give a path that save_checkpoint returned."
+        with _as_checkpoint_error(f"delete the checkpoint in {folder}", remedy):
             (folder / Manifest.file_name).stat()
             # The manifest goes last, so that the next pruning finishes one that was cut short.
             _remove_own_files(folder)

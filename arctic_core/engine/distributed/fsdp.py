@@ -57,15 +57,15 @@ def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         transfer.wait()
 
 
-def _gather_on_cpu(output: Tensor, own: Tensor, **_: Any) -> None:
-    """gloo's own two collectives take twice as long as these, because they copy through staging buffers."""
+def _all_gather_on_cpu(output: Tensor, own: Tensor, **_: Any) -> None:
+    """gloo's own all-gather and reduce-scatter take twice as long, as they copy through staging buffers."""
     parts = output.chunk(dist.get_world_size())
     if parts[dist.get_rank()].data_ptr() != own.data_ptr():
         parts[dist.get_rank()].copy_(own)
     _exchange([own] * len(parts), parts)
 
 
-def _reduce_on_cpu(output: Tensor, whole: Tensor, **_: Any) -> None:
+def _reduce_scatter_on_cpu(output: Tensor, whole: Tensor, **_: Any) -> None:
     parts = whole.chunk(dist.get_world_size())
     received = [
         part if rank == dist.get_rank() else torch.empty_like(part) for rank, part in enumerate(parts)
@@ -111,8 +111,8 @@ class FsdpShards(Shards):
         self._root: Any = fully_shard(_Root(model.module), mesh=mesh, reshard_after_forward=False)
         self._units = [*units, self._root]
         on_cpu = self._device.type == "cpu"
-        gather: Any = _gather_on_cpu if on_cpu else fsdp_backports.all_gather
-        reduce: Any = _reduce_on_cpu if on_cpu else fsdp_backports.reduce_scatter
+        gather: Any = _all_gather_on_cpu if on_cpu else fsdp_backports.all_gather
+        reduce: Any = _reduce_scatter_on_cpu if on_cpu else fsdp_backports.reduce_scatter
         for unit in self._units:
             unit.set_custom_all_gather(_AfterHealthCheck(self.barrier, gather))
             unit.set_custom_reduce_scatter(_AfterHealthCheck(self.barrier, reduce))
@@ -123,11 +123,11 @@ class FsdpShards(Shards):
         model.device = self._device
         release_memory()
 
-    def keep_gathered(self, stays_whole: bool) -> None:
-        self._stays_whole = stays_whole
+    def keep_gathered(self, stays_gathered: bool) -> None:
+        self._stays_gathered = stays_gathered
         for layer in self._units[:-1]:
-            layer.set_reshard_after_forward(not stays_whole)
-        self._root.set_reshard_after_backward(not stays_whole)
+            layer.set_reshard_after_forward(not stays_gathered)
+        self._root.set_reshard_after_backward(not stays_gathered)
 
     def _health_check(self, value: float, *, failed: bool) -> Tensor:
         answers = torch.empty(self.world_size * 2, dtype=torch.float64)
@@ -150,13 +150,13 @@ class FsdpShards(Shards):
                 with suppress(RuntimeError):  # the failure may be that a worker has died
                     self._health_check(0.0, failed=True)
             if self._units:
-                self._forget_pass()
+                self._reset_after_failure()
             raise
         finally:
             for unit in self._units:
                 unit.reshard()
 
-    def _forget_pass(self) -> None:
+    def _reset_after_failure(self) -> None:
         for weight in self._root.parameters():
             if not isinstance(weight, DTensor):  # gathered, with a gradient that was never reduced
                 weight.grad = None
@@ -169,7 +169,7 @@ class FsdpShards(Shards):
         return box[0]
 
     def forward(self, run: Callable[[], T], *, is_last: bool) -> T:
-        self._root.set_requires_gradient_sync(is_last or not self._stays_whole)
+        self._root.set_requires_gradient_sync(is_last or not self._stays_gathered)
         result: T = self._root(run)
         return result
 

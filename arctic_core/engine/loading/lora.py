@@ -23,7 +23,7 @@ FUSED_NAMES = {**dict.fromkeys(("gate_proj", "up_proj", "w1", "w3"), "gate_up_pr
 
 
 @contextmanager
-def _quietly(seed: int) -> Iterator[None]:
+def _seeded_and_quiet(seed: int) -> Iterator[None]:
     """peft warns of layouts and tied weights, which it handles, and of gaps that we check ourselves."""
     with torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -37,7 +37,7 @@ def add_adapter(module: Any, config: ArcticRLClientConfig, lora: LoraConfig, *, 
     linear = [
         path for path, layer in module.named_modules() if type(layer) is nn.Linear and layer is not head
     ]
-    with _quietly(config.seed):
+    with _seeded_and_quiet(config.seed):
         if lora.adapter_path:
             wrapper = _saved_adapter(module, config, lora, lora.adapter_path, for_training=for_training)
         else:
@@ -145,7 +145,7 @@ def _new_adapter(module: Any, lora: LoraConfig, experts: set[str]) -> Any:
         wrapper: Any = peft.get_peft_model(module, settings).eval()
     except (ValueError, OSError, RuntimeError) as error:
         raise ConfigError(f"Cannot add the LoRA adapter: {error!s:.500}") from error
-    _release_broken_routers(wrapper)
+    _unwrap_broken_routers(wrapper)
     adapted = _adapted(module)
     # peft is content if any one name matches.
     if unmatched := [
@@ -161,7 +161,7 @@ def _for_peft(names: str | tuple[str, ...] | None) -> Any:
     return list(names) if isinstance(names, tuple) else names
 
 
-def _release_broken_routers(wrapper: Any) -> None:
+def _unwrap_broken_routers(wrapper: Any) -> None:
     """Wrapped by peft, the routers of some families hide a buffer from their layer, or return too much."""
     from peft.tuners.lora import LoraLayer, ParamWrapper
 
@@ -237,7 +237,7 @@ def merged_model(config: ArcticRLClientConfig, adapter_folder: Path) -> Any:
     """A new model on the CPU, so that the weights in training are never rounded by a merge."""
     from arctic_core.engine.loading import saved_adapters
 
-    with _quietly(config.seed):
+    with _seeded_and_quiet(config.seed):
         base = pretrained.load_module(config, torch.float32, whole=True)
         embedding, head = base.get_input_embeddings(), base.get_output_embeddings()
         path = str(adapter_folder)

@@ -21,7 +21,7 @@ from arctic_core.folders import ADAPTER_CONFIG
 
 
 @contextmanager
-def naming_the_model(config: ArcticRLClientConfig) -> Iterator[None]:
+def as_model_error(config: ArcticRLClientConfig) -> Iterator[None]:
     try:
         yield
     except ArcticError:
@@ -52,7 +52,7 @@ def _refuse_adapter(name: str, *, ask_the_hub: bool) -> None:
 
 def load_architecture(config: ArcticRLClientConfig) -> Any:
     """The model's config. Refuses what can be refused before any weights are read."""
-    with naming_the_model(config):
+    with as_model_error(config):
         try:
             architecture = AutoConfig.from_pretrained(
                 config.model_name, trust_remote_code=config.trust_remote_code
@@ -66,7 +66,7 @@ def load_architecture(config: ArcticRLClientConfig) -> Any:
 
 
 def find_source(config: ArcticRLClientConfig) -> Source:
-    with naming_the_model(config):
+    with as_model_error(config):
         return Source.of(config.model_name)
 
 
@@ -82,7 +82,7 @@ def _auto_class(architecture: Any, *, whole: bool) -> Any:
     return AutoModelForCausalLM
 
 
-def outline(config: ArcticRLClientConfig, architecture: Any, *, whole: bool) -> Any:
+def meta_model(config: ArcticRLClientConfig, architecture: Any, *, whole: bool) -> Any:
     """The model without weights."""
     with torch.device("meta"):
         return _auto_class(architecture, whole=whole).from_config(
@@ -90,7 +90,7 @@ def outline(config: ArcticRLClientConfig, architecture: Any, *, whole: bool) -> 
         )
 
 
-def text_outline(architecture: Any) -> Any | None:
+def meta_text_model(architecture: Any) -> Any | None:
     """The text-only class of a multimodal model, if it has one, without weights."""
     text = copy.deepcopy(architecture.get_text_config())
     if type(text) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -117,7 +117,7 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool
     """`whole` asks for a multimodal checkpoint's own class, once its text part is known to be complete."""
     name, architecture, source = config.model_name, load_architecture(config), find_source(config)
     options = loading_options(architecture, dtype)
-    with naming_the_model(config):
+    with as_model_error(config):
         if quantization(source):
             module, report = _load_dequantized(config, architecture, source, options, whole=whole)
         else:
@@ -142,7 +142,7 @@ def _load_dequantized(
         name: stored[name].to(options["dtype"]) if stored.is_quantized(name) else stored[name]
         for name in stored
     }
-    empty = outline(config, architecture, whole=whole)
+    empty = meta_model(config, architecture, whole=whole)
     own = architecture if type(empty.config) is type(architecture) else architecture.get_text_config()
     module, report = type(empty).from_pretrained(None, config=own, state_dict=tensors, **options)
     if generation := source.first_of("generation_config.json"):

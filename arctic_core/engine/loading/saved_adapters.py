@@ -97,7 +97,7 @@ def _class_trained_on(config: ArcticRLClientConfig, module: Any, tensors: dict[s
     architecture = pretrained.load_architecture(config)
     if architecture.get_text_config() is architecture:
         return module
-    text = pretrained.text_outline(architecture) if is_multimodal(module) else module
+    text = pretrained.meta_text_model(architecture) if is_multimodal(module) else module
     if text is not None:
         decoder, head = text_paths(text)
         own = [head, *(f"{decoder}.{name}" for name, _ in text.get_submodule(decoder).named_children())]
@@ -113,11 +113,11 @@ def write(folder: Path, config: ArcticRLClientConfig, wrapper: Any, model_name: 
     settings.inference_mode, settings.base_model_name_or_path, settings.revision = True, model_name, None
     host, architecture = wrapper.get_base_model(), pretrained.load_architecture(config)
     if not is_multimodal(host) and architecture.get_text_config() is not architecture:
-        whole = pretrained.outline(config, architecture, whole=True)
+        whole = pretrained.meta_model(config, architecture, whole=True)
         paths = dict(zip(text_paths(host), text_paths(whole), strict=True))
         _name_every_layer(settings, host, paths)
         tensors = {
-            KEY_PREFIX + _moved(name.removeprefix(KEY_PREFIX), paths): tensors[name] for name in tensors
+            KEY_PREFIX + _renamed(name.removeprefix(KEY_PREFIX), paths): tensors[name] for name in tensors
         }
     copies = {
         name: tensor.cpu().clone(memory_format=torch.contiguous_format) for name, tensor in tensors.items()
@@ -126,7 +126,7 @@ def write(folder: Path, config: ArcticRLClientConfig, wrapper: Any, model_name: 
     settings.save_pretrained(folder)
 
 
-def _moved(name: str, paths: dict[str, str]) -> str:
+def _renamed(name: str, paths: dict[str, str]) -> str:
     for old, new in paths.items():
         if f"{name}.".startswith(f"{old}."):
             return new + name.removeprefix(old)
@@ -140,7 +140,7 @@ def _name_every_layer(settings: Any, host: Any, paths: dict[str, str]) -> None:
     settings.rank_pattern, settings.alpha_pattern, settings.auto_mapping = {}, {}, None
     layers, parameters, copies = [], [], []
     for path, layer in host.named_modules():
-        name = _moved(path, paths).replace(".base_layer", "")
+        name = _renamed(path, paths).replace(".base_layer", "")
         if isinstance(layer, ModulesToSaveWrapper):
             copies.append(name)
         if not isinstance(layer, LoraLayer):
@@ -155,4 +155,4 @@ def _name_every_layer(settings: Any, host: Any, paths: dict[str, str]) -> None:
     settings.target_modules = layers
     settings.target_parameters, settings.modules_to_save = parameters or None, copies or None
     if isinstance(tokens := settings.trainable_token_indices, dict):
-        settings.trainable_token_indices = {_moved(name, paths): tokens[name] for name in tokens}
+        settings.trainable_token_indices = {_renamed(name, paths): tokens[name] for name in tokens}

@@ -29,7 +29,7 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
             f"model_name={config.model_name!r} is quantized, which head={config.head!r} cannot be."
         )
     architecture.num_labels = 1
-    with pretrained.naming_the_model(config):
+    with pretrained.as_model_error(config):
         module, report = AutoModelForTokenClassification.from_pretrained(
             config.model_name,
             config=architecture,

@@ -41,8 +41,8 @@ def other_towers(module: Any) -> list[nn.Module]:
     return search(module)
 
 
-def share_text_layers(giver: Any, taker: Any) -> None:
-    """Afterwards both models have the giver's very decoder and head, each under its own names."""
-    if giver is not taker:
-        for path, own in zip(text_paths(taker), text_paths(giver), strict=True):
-            taker.set_submodule(path, giver.get_submodule(own))
+def share_text_layers(src: Any, dst: Any) -> None:
+    """Afterwards both models share the decoder and head of `src`, each under its own names."""
+    if src is not dst:
+        for path, own in zip(text_paths(dst), text_paths(src), strict=True):
+            dst.set_submodule(path, src.get_submodule(own))

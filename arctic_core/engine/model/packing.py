@@ -24,8 +24,8 @@ def shared_batches(
     """Row numbers in micro-batches of at most `limit` unique tokens, with like rows side by side.
 
     A micro-batch ends once it has `enough` tokens and little would be repeated. At the limit it ends
-    where least is repeated. A row over the limit goes alone. A row's first `num_known`
-    tokens cost nothing.
+    where least is repeated. A row over the limit goes alone. A row's first `num_known` tokens are in the
+    prefix cache, and cost nothing.
     """
     order = prefix_order(rows)
     shared = shared_with_previous([rows[index] for index in order])
@@ -52,7 +52,7 @@ def shared_batches(
 
 
 def padded_batches(rows: Sequence[Ints], limit: int, apart: Sequence[bool]) -> Iterator[list[int]]:
-    """Row numbers in micro-batches of at most `limit` padded tokens. `apart` splits the rows in two."""
+    """Row numbers in micro-batches of at most `limit` padded tokens, each with one value of `apart`."""
     order = sorted(range(len(rows)), key=lambda index: (apart[index], -len(rows[index])))
     for _, side in groupby(order, key=lambda index: apart[index]):
         indices, start = list(side), 0

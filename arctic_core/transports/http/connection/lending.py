@@ -37,7 +37,7 @@ def lend(address: str, token_after: Callable[[str], str]) -> None:
             try:
                 reply: dict[str, object] = {"token": token_after(self.rfile.readline().decode().strip())}
             except ConfigError as error:
-                reply = {"error": str(error), "may_pass": isinstance(error, UnreachableError)}
+                reply = {"error": str(error), "is_transient": isinstance(error, UnreachableError)}
             with suppress(OSError):
                 self.wfile.write(json.dumps(reply).encode() + b"\n")
 
@@ -74,5 +74,5 @@ def borrow(address: str, stale: str) -> str | None:
     except (OSError, ValueError):
         return None
     if "error" in reply:
-        raise (UnreachableError if reply["may_pass"] else ConfigError)(reply["error"])
+        raise (UnreachableError if reply["is_transient"] else ConfigError)(reply["error"])
     return str(reply["token"])

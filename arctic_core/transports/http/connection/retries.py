@@ -1,4 +1,4 @@
-"""Which failures pass, after section 3.5 of Cortex Training's REST reference."""
+"""Which failures are retried, following section 3.5 of Cortex Training's REST reference."""
 
 import email.utils
 import re

@@ -99,7 +99,7 @@ class Session:
         if is_first and self.credentials:
             with suppress(ConfigError):
                 self._connection = sign_in(self._source["name"], self._origin, self.credentials)
-        if not self._renews():
+        if not self._renew_by_heartbeat():
             self._sign_in_again()
         rest = self._connection.rest
         self.credentials = {"session_token": rest.token, "master_token": rest.master_token}
@@ -107,7 +107,7 @@ class Session:
             lending.lend(self._source["lender"], lambda stale: self.token_after(stale).result())
         return self.credentials["session_token"]
 
-    def _renews(self) -> bool:
+    def _renew_by_heartbeat(self) -> bool:
         """A heartbeat makes the Connector swap an expired token for a new one, which needs no person."""
         connection = self._connection
         return connection is not None and connection.is_valid() and connection.rest.token != self.token
@@ -116,7 +116,7 @@ class Session:
         try:
             replaced, self._connection = self._connection, sign_in(self._source["name"], self._origin)
         except ConfigError:
-            if not self._renews():  # the first heartbeat may only have been lost
+            if not self._renew_by_heartbeat():  # the first heartbeat may only have been lost
                 raise
         else:
             if replaced is not None:
@@ -124,7 +124,7 @@ class Session:
                     replaced.close()
 
 
-class _Pieces(httpx.AsyncByteStream):
+class _ReplayableBody(httpx.AsyncByteStream):
     """A body that can be sent twice, and still in pieces."""
 
     def __init__(self, pieces: list[bytes]) -> None:
@@ -143,7 +143,7 @@ class SessionAuth(httpx.Auth):
 
     async def async_auth_flow(self, request: httpx.Request) -> AsyncGenerator[httpx.Request, httpx.Response]:
         assert isinstance(request.stream, httpx.AsyncByteStream)
-        request.stream = _Pieces([piece async for piece in request.stream])
+        request.stream = _ReplayableBody([piece async for piece in request.stream])
         token = self._session.token or await self._token_after("", request)
         # A lender's newest token may have expired too, unknown to it.
         for renewals_left in reversed(range(3 if self._session.is_borrowed else 2)):

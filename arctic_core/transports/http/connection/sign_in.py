@@ -25,7 +25,7 @@ REFUSALS = ("DatabaseError", "ForbiddenError", "ProgrammingError", "Reauthentica
 
 
 class UnreachableError(ConfigError):
-    """Signing in failed in a way that may pass."""
+    """Signing in failed for a transient reason."""
 
 
 def _arguments(profile: Profile, origin: str, connector_version: int, bundle: str | None) -> dict[str, Any]:
@@ -88,7 +88,7 @@ def _connection_trusting(bundle: str) -> Any:
     return Connection
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     """Whether the network or a busy service is at fault, and not the profile."""
     from snowflake.connector.errors import Error
 
@@ -111,15 +111,15 @@ def sign_in(name: str, origin: str, resume: Mapping[str, str] | None = None) -> 
         connection.telemetry_enabled = False
         if connection.rest.token:
             return connection
-        said, may_pass = "its authenticator opens no session. Use another", False
+        said, is_transient = "its authenticator opens no session. Use another", False
     except Exception as error:
         said = f"{type(error).__name__}: {error}"
-        may_pass = _may_pass(error)
+        is_transient = _is_transient(error)
     # Out here, so that the Connector's error, which may quote a secret, is not attached.
     for key, value in arguments.items():
         if key.endswith(SECRET_KEY_ENDINGS) and isinstance(value, str) and value:
             said = said.replace(value, f"[{key}]")
     remedy = f" {CERTIFICATE_REMEDY}." if "certificate" in said.lower() else ""
-    raise (UnreachableError if may_pass else ConfigError)(
+    raise (UnreachableError if is_transient else ConfigError)(
         f"Cannot sign in with the Snowflake connection {name!r}: {said.rstrip('.')}.{remedy}"
     )

@@ -35,14 +35,14 @@ class Ownership:
         self._may_have_stray = False
         self._searching: asyncio.Task[None] | None = None
 
-    def _brief_watchdog(self) -> None:
+    def _update_watchdog(self) -> None:
         job_id = self._job.id if self._job else None
         self._watchdog.guard(job_id, self._comment if self._may_have_stray else None)
 
     async def create(self, body: dict[str, Any]) -> RemoteJob:
         for num_lost in range(MAX_CREATE_ATTEMPTS):
             self._may_have_stray = True
-            self._brief_watchdog()
+            self._update_watchdog()
             try:
                 reply = await self._rest.call(
                     "POST", "", body=body | {"comment": self._comment}, resend=False
@@ -51,12 +51,12 @@ class Ownership:
                 reply = {}
             except ArcticError:
                 self._may_have_stray = num_lost > 0
-                self._brief_watchdog()
+                self._update_watchdog()
                 raise
             if job_id := reply.get("job_id") or await self._search():
                 self._job = RemoteJob(self._rest, str(job_id), extended=self._extended)
                 self._may_have_stray = num_lost > 0
-                self._brief_watchdog()
+                self._update_watchdog()
                 if self._may_have_stray:
                     self._searching = asyncio.create_task(self._cancel_strays())
                 return self._job
@@ -87,7 +87,7 @@ class Ownership:
             with suppress(ArcticError):
                 await self._cancel_others()
                 self._may_have_stray = not is_late
-        self._brief_watchdog()
+        self._update_watchdog()
 
     async def _cancel_others(self) -> None:
         for job_id in await self._with_our_comment():
@@ -105,12 +105,12 @@ class Ownership:
             if self._job is not None:
                 # A proxy may have repeated the request for it, of which we would not have heard.
                 may_yet_arrive, self._may_have_stray = self._may_have_stray, True
-                self._brief_watchdog()
+                self._update_watchdog()
                 async with asyncio.timeout(CANCEL_TIMEOUT_S):
                     await self._cancel(self._job)
                     await self._cancel_others()
                 self._job, self._may_have_stray = None, may_yet_arrive
-                self._brief_watchdog()
+                self._update_watchdog()
         except Exception as error:
             logger.info("Left the cancelling of a job to the watchdog: %s", error)
         finally:

@@ -30,8 +30,8 @@ DOWNLOAD_ATTEMPTS = 5
 # Cortex exports a LoRA job as the base model, with the adapter in this folder.
 ADAPTER_FOLDER = "default"
 BASE_FILE = re.compile(r"config\.json|.*\.(safetensors|bin|pt)(\.index\.json)?")
-# A draft of this kind notes which checkpoints on the service a save may leave without a folder.
-NOTE_KIND = "pending"
+# A draft of this kind is a journal: it lists the checkpoints on the service that a save may orphan.
+JOURNAL_KIND = "pending"
 
 
 class Pointer(Record):
@@ -69,8 +69,8 @@ def _routes_named_near(folder: Path) -> dict[str, str]:
     return routes
 
 
-def _add_to_note(note: Path, line: str) -> None:
-    with (note / "routes").open("a", encoding="utf-8") as file:
+def _add_to_journal(journal: Path, line: str) -> None:
+    with (journal / "routes").open("a", encoding="utf-8") as file:
         print(line, file=file)
 
 
@@ -117,33 +117,33 @@ class RemoteCheckpoints:
         await self._unless_gone("DELETE", pointer.route)
 
     @asynccontextmanager
-    async def _noted(self, folder: Path, kind: str) -> AsyncIterator[tuple[Pointer, Path]]:
-        """A new checkpoint and its note. It is discarded, now or later, unless a folder comes to name it."""
-        with folders.draft(folder, "checkpoint", NOTE_KIND, stays=True) as note:
-            _add_to_note(note, _route(self._job.id))
+    async def _journalled(self, folder: Path, kind: str) -> AsyncIterator[tuple[Pointer, Path]]:
+        """A new checkpoint and its journal. It is discarded, now or later, unless a folder names it."""
+        with folders.draft(folder, "checkpoint", JOURNAL_KIND, stays=True) as journal:
+            _add_to_journal(journal, _route(self._job.id))
             # Our own server keeps a label, by which a save can be found even if its reply was never read.
-            label = {"arctic_options": {"label": note.name}} if self._job.extended else {}
+            label = {"arctic_options": {"label": journal.name}} if self._job.extended else {}
             pointer = await self.create(kind, **label)
-            _add_to_note(note, pointer.route)
+            _add_to_journal(journal, pointer.route)
             try:
-                yield pointer, note
+                yield pointer, journal
                 failure = None
             except Exception as error:
                 failure = error
-        await self._settle_notes([folder, *folder.parent.glob("*")])
+        await self._delete_orphans([folder, *folder.parent.glob("*")])
         if failure:
             raise failure
 
-    async def _settle_notes(self, parents: list[Path]) -> None:
+    async def _delete_orphans(self, parents: list[Path]) -> None:
         try:
-            for note in folders.abandoned_drafts(dict.fromkeys(parents), NOTE_KIND):
-                lines = (note / "routes").read_text("utf-8").split() if any(note.iterdir()) else []
+            for journal in folders.abandoned_drafts(dict.fromkeys(parents), JOURNAL_KIND):
+                lines = (journal / "routes").read_text("utf-8").split() if any(journal.iterdir()) else []
                 routes = set(lines[1:])
                 if len(lines) == 1:
                     listed = (await self._unless_gone("GET", lines[0])).get("checkpoints", ())
-                    labelled = [each["checkpoint_id"] for each in listed if each.get("label") == note.name]
+                    labelled = [each["checkpoint_id"] for each in listed if each.get("label") == journal.name]
                     routes = {f"{lines[0]}/{quote(each, safe='')}" for each in labelled}
-                for route in routes - set(_routes_named_near(note.parent).values()):
+                for route in routes - set(_routes_named_near(journal.parent).values()):
                     await self._unless_gone("DELETE", route)
         except (ArcticError, OSError) as error:
             logger.warning("Could not delete a replaced checkpoint; the next save tries again: %s", error)
@@ -155,14 +155,14 @@ class RemoteCheckpoints:
             )
         folder = Path(path) if path else self.catalogue.root
         try:
-            async with self._noted(folder, "resumable") as (pointer, note):
+            async with self._journalled(folder, "resumable") as (pointer, journal):
                 folder = self.catalogue.folder_for(pointer, path)
                 with suppress(CheckpointError):
-                    _add_to_note(note, Pointer.read(folder).route)
+                    _add_to_journal(journal, Pointer.read(folder).route)
                 if folder.exists():
                     pointer.write(folder)
                 else:
-                    (whole := note / folder.name).mkdir()
+                    (whole := journal / folder.name).mkdir()
                     pointer.write(whole)
                     whole.rename(folder)
         except CheckpointError:
@@ -186,7 +186,7 @@ class RemoteCheckpoints:
 
     async def delete(self, path: str) -> None:
         folder = Path(path)
-        await self._settle_notes([folder])
+        await self._delete_orphans([folder])
         try:
             pointer = Pointer.read(folder)
             if list(_routes_named_near(folder).values()).count(pointer.route) == 1:
@@ -202,7 +202,7 @@ class RemoteCheckpoints:
                 "with. Pass adapter_only=True."
             )
         with folders.new_folder(path) as draft:
-            async with self._noted(draft.parent, "weights-only") as (pointer, _):
+            async with self._journalled(draft.parent, "weights-only") as (pointer, _):
                 is_adapter = await download(self._job.rest, pointer.route, draft, adapter_only=True)
             # Beside an adapter stand the weights that it was trained on, which are not the trained model.
             if self._config.lora and not is_adapter:
