@@ -14,5 +14,6 @@ def client_config(model: str, given: Mapping[str, Any]) -> ArcticRLClientConfig:
         raise ConfigError(f"{', '.join(taken)} cannot be set here: each Tinker client chooses its own.")
     if unused := sorted({"models", "head"} & set(given)):
         raise ConfigError(f"{', '.join(unused)} cannot be set here: Tinker trains one language model.")
-    optimizer = TINKER_ADAM | given.get("optimizer", {})
+    if isinstance(optimizer := given.get("optimizer", {}), dict):  # the config refuses anything else
+        optimizer = TINKER_ADAM | optimizer
     return ArcticRLClientConfig(**{**given, "model_name": model, "optimizer": optimizer})

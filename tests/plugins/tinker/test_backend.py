@@ -6,6 +6,7 @@ import torch
 from skyrl.tinker import types as server_types
 from skyrl.tinker.engine import prepare_model_pass_batch, prepare_sample_batch
 
+from arctic_core import ConfigError
 from arctic_plugins.tinker import targets
 from arctic_plugins.tinker.backend import ArcticBackend, ArcticBackendConfig
 from tests.support import reference
@@ -143,3 +144,9 @@ def test_a_stop_string_that_is_a_special_token_ends_the_reply(backend):
 
     by_id = replies(stop_tokens=[SECOND_EOS])
     assert replies(stop_strings=["<end>"]) == by_id != replies()
+
+
+@pytest.mark.parametrize("value", ["adam", None])
+def test_an_optimizer_that_is_not_a_block_is_refused_by_name(value):
+    with pytest.raises(ConfigError, match="optimizer"):
+        ArcticBackend("model", ArcticBackendConfig(settings={"optimizer": value}))
