@@ -19,7 +19,7 @@ trainer:
   lr: 1.0e-5
 """
 FAILING_RUN = """
-from arctic_core import StepReport
+from arctic_core.adapter_kit import StepReport
 print("noise".upper())
 report = StepReport(step=1, total_steps=2, reward=0.5, grad_norm=float("nan"), seconds={"sampling": 3})
 report.publish({"x": "y"})
