@@ -19,6 +19,8 @@ class Generation:
     finish_reason: Literal["stop", "length"]
     weight_version: int | None
     """The optimizer steps behind the weights that drew these tokens. None where the backend cannot tell."""
+    weight_versions: list[int] | None = None
+    """The same for each token, where a sync came during the reply. `weight_version` is then the oldest."""
 
     def __post_init__(self) -> None:
         if 0 in self.logprobs:  # a certain token's is -0.0, which a loss can tell from padding

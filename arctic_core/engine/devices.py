@@ -4,7 +4,8 @@ import ctypes
 import gc
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,8 +14,14 @@ import torch
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.errors import BackendError, ConfigError
 
-# The share of a device's memory that activations, or the sampler's cache, may take by default.
+# The share of a device's memory that activations may take by default.
 WORKING_MEMORY_SHARE = 0.25
+OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+# By the controller's name, which is empty in cgroup v2: the limit, the usage, and the part that can be freed.
+CGROUP_MEMORY_FILES = {
+    "": ("memory.max", "memory.current", "inactive_file"),
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+}
 
 
 def pick_device(config: ArcticRLClientConfig, slot: int) -> torch.device:
@@ -44,7 +51,31 @@ def to_device(values: Any, device: torch.device) -> torch.Tensor:
 def working_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return int(torch.cuda.get_device_properties(device).total_memory * WORKING_MEMORY_SHARE)
-    return int(psutil.virtual_memory().total * WORKING_MEMORY_SHARE)
+    total = min([psutil.virtual_memory().total, *(limit for limit, _ in _container_memory())])
+    return int(total * WORKING_MEMORY_SHARE)
+
+
+def free_memory(device: torch.device) -> int:
+    """The bytes that this process could take now."""
+    if device.type == "cuda":
+        unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + unused
+    return max(0, min([psutil.virtual_memory().available, *(free for _, free in _container_memory())]))
+
+
+def _container_memory() -> Iterator[tuple[int, int]]:
+    """The limit, and what is free under it, of each cgroup that this process is in. psutil sees the host."""
+    for line in OWN_CGROUPS.read_text().splitlines() if OWN_CGROUPS.exists() else ():
+        _, controller, path = line.split(":", 2)
+        if controller not in CGROUP_MEMORY_FILES:
+            continue
+        limit_file, usage_file, reclaimable = CGROUP_MEMORY_FILES[controller]
+        own = Path(path.lstrip("/"))
+        for folder in (CGROUP_ROOT / controller / group for group in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # a container mounts only its own; no limit reads "max"
+                limit, usage = (int((folder / name).read_text()) for name in (limit_file, usage_file))
+                counts = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit, limit - usage + int(counts.get(reclaimable, 0))
 
 
 def explained(error: Exception) -> Exception:

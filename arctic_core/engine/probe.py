@@ -1,6 +1,5 @@
 """Finds out at start-up which shortcuts are exact for a model, by comparing with its plain forward pass."""
 
-import inspect
 import logging
 from collections.abc import Callable
 
@@ -9,9 +8,13 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.samples import Ints
-from arctic_core.engine.decoding.decoders import Continuation, Decoder, PlainDecoder, SharedDecoder
+from arctic_core.engine.decoding.decoder import Continuation, Decoder
+from arctic_core.engine.decoding.plain_decoder import PlainDecoder
+from arctic_core.engine.decoding.shared_decoder import SharedDecoder
 from arctic_core.engine.model.attention import IMPLEMENTATION
 from arctic_core.engine.model.causal_lm import CausalLM
+from arctic_core.engine.model.packed_linear import PackedLinears, same_input_layers
+from arctic_core.engine.model.short_norms import shorten_norms
 from arctic_core.errors import ModelError
 
 logger = logging.getLogger(__name__)
@@ -61,19 +64,20 @@ class _Probe:
         return torch.equal(direct, self.model.logits(hidden))
 
     def decodes_exactly(self, decoder: Decoder[Continuation]) -> bool:
-        """The first row finishes one token early, so that dropping a row is tried too."""
-        length = len(self.rows[0])
-        prompts = [row[: self.prompt_length] for row in self.rows]
-        rows = {Continuation(prompt, str(prompt), length): index for index, prompt in enumerate(prompts)}
-        found, expected = [decoder.start(list(rows))], [self.expected[:, self.prompt_length - 1]]
-        for position in range(self.prompt_length, length):
-            decoder.running[0].finished = position == length - 1
-            decoder.drop_finished(None)
-            for sequence in decoder.running:
-                sequence.token_ids.append(int(self.rows[rows[sequence]][position]))
-            found.append(decoder.advance())
-            expected.append(self.expected[[rows[sequence] for sequence in decoder.running], position])
-        return self.close(torch.cat(found), torch.cat(expected))
+        """The last prompt is shorter, and the first row ends early, so padding and dropping are tried too."""
+        num_steps = len(self.rows[0]) - self.prompt_length
+        lengths = [self.prompt_length, self.prompt_length, 1]
+        prompts = [row[:length] for row, length in zip(self.rows, lengths, strict=True)]
+        rows = {Continuation(prompt, str(prompt), num_steps): index for index, prompt in enumerate(prompts)}
+        found, expected = [], []
+        for step in range(num_steps + 1):
+            found.append(decoder.advance() if step else decoder.start(list(rows)))
+            expected += [self.expected[rows[sequence], sequence.length - 1] for sequence in decoder.running]
+            if step == num_steps - 1:
+                decoder.release(decoder.running[:1])
+            for sequence in decoder.running if step < num_steps else ():
+                sequence.token_ids.append(int(self.rows[rows[sequence]][sequence.length]))
+        return self.close(torch.cat(found), torch.stack(expected))
 
 
 def _holds(check: Callable[[], bool]) -> bool:
@@ -87,7 +91,7 @@ def _holds(check: Callable[[], bool]) -> bool:
 def _obstacle_to_sharing(model: CausalLM) -> str | None:
     """What rules sharing out although a short probe, or one in bf16, might not show it."""
     architecture = model.architecture
-    if "position_ids" not in inspect.signature(model.module.forward).parameters:
+    if not model.takes_positions:
         return "it takes no position ids"
     # Recurrent layers come with a short convolution, and not every config that has them lists its layers.
     if set(getattr(architecture, "layer_types", None) or ()) - ATTENTION_LAYER_TYPES or any(
@@ -115,12 +119,39 @@ def _try_sharing(probe: _Probe, *, for_sampling: bool) -> str | None:
     model.shares_prompts = True
     decoder: SharedDecoder[Continuation] = SharedDecoder(model)
     if _holds(probe.scores_exactly) and (not for_sampling or _holds(lambda: probe.decodes_exactly(decoder))):
-        # Prompts and replies each have a bank.
-        model.cache_bytes_per_token = sum(storage[0, :, 0].nbytes for storage in decoder.storage) // 2
+        model.cache_bytes_per_token = decoder.kv.bytes_per_token
         return None
     model.module.set_attn_implementation(native)
     model.shares_prompts = False
     return "sharing does not reproduce its forward pass"
+
+
+def _choose_plain_decoding(probe: _Probe) -> None:
+    model = probe.model
+    for model.cache_argument in ("past_key_values", "cache_params", None):
+        if _holds(lambda: probe.decodes_exactly(PlainDecoder(model))):
+            break
+    # That scaling counts the padding, and starts far beyond the probe's length.
+    if not getattr(model.architecture, "attn_temperature_tuning", False):
+        model.decodes_padded = True
+        model.decodes_padded = _holds(lambda: probe.decodes_exactly(PlainDecoder(model)))
+
+
+def _speed_up_decoding(probe: _Probe) -> None:
+    """For fp32 on a CPU. Gives up one shortcut after another until decoding is exact."""
+    model = probe.model
+    kind = SharedDecoder if model.shares_prompts else PlainDecoder
+    groups = same_input_layers(model.module, lambda: model.logits(model.hidden_states(probe.rows[:1])[0]))
+    norms = shorten_norms(model.module)
+    # A model may need its layers' outputs to be contiguous, which those of fused layers are not.
+    for choice in (groups, [[layer] for group in groups for layer in group]):
+        model.packed_linears = PackedLinears(choice)
+        if _holds(lambda: probe.decodes_exactly(kind(model))):
+            return
+        model.packed_linears.remove()
+    for layer in norms:
+        del layer.forward
+    logger.info("%s decodes without packed weights, which change its results.", model.config.model_name)
 
 
 @torch.no_grad()
@@ -147,11 +178,9 @@ def choose_paths(model: CausalLM, *, for_sampling: bool) -> None:
         model.logits_path = "direct" if _holds(probe.head_is_all) else "replayed"
 
     obstacle = _obstacle_to_sharing(model) or _try_sharing(probe, for_sampling=for_sampling)
-    if obstacle is None:
-        return
-    logger.warning("%s takes the slower plain path, without prompt sharing, because %s.", name, obstacle)
-    if for_sampling:
-        probe = _Probe(model, CACHED_REPLY_LENGTH)
-        for model.cache_argument in ("past_key_values", "cache_params", None):
-            if _holds(lambda: probe.decodes_exactly(PlainDecoder(model))):
-                break
+    if obstacle is not None:
+        logger.warning("%s takes the slower plain path, without prompt sharing, because %s.", name, obstacle)
+    if for_sampling and obstacle is not None:
+        _choose_plain_decoding(_Probe(model, CACHED_REPLY_LENGTH))
+    if for_sampling and model.device.type == "cpu" and model.dtype == torch.float32:
+        _speed_up_decoding(probe)

@@ -1,109 +1,97 @@
-"""Keys and values of finished sequences, for the next turn or any other prompt that starts the same way."""
+"""Pages of earlier prompts and replies, for the next turn or any other prompt that starts the same way."""
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
+from bisect import bisect_left
 from dataclasses import dataclass
-from functools import cached_property
 
+import numpy as np
 from torch import Tensor
 
 from arctic_core.api.row_keys import row_key, shared_length
 from arctic_core.api.samples import Ints
+from arctic_core.engine.decoding.kv_cache import PAGE_TOKENS, BlockTable, KVCache
 
 # Until a prompt has continued a reply, a run is taken to be single-turn, and gets this share of the room.
 SINGLE_TURN_SHARE = 1 / 16
 
 
-@dataclass(eq=False)
-class CachedSegment:
-    """The keys and values of `token_ids[start:]`. Those before them are in `parent`."""
-
+@dataclass(frozen=True, eq=False)
+class CachedRow:
     token_ids: Ints
-    start: int
-    layers: list[list[Tensor]]
-    """Per layer, keys and values of shape [heads, tokens, dim]."""
-    parent: "CachedSegment | None"
-    is_reply: bool
-    next_logits: Tensor | None = None
-    """Of a prompt, so that the same prompt again needs no prefill and gets the same bits."""
-
-    @cached_property
-    def key(self) -> bytes:
-        return row_key(self.token_ids)
-
-    def lineage(self) -> Iterator["CachedSegment"]:
-        segment: CachedSegment | None = self
-        while segment is not None:
-            yield segment
-            segment = segment.parent
-
-    def kv(self, layer: int, which: int, start: int, end: int) -> list[Tensor]:
-        """The keys (0) or values (1) of tokens `start` to `end - 1`, in order."""
-        parts = []
-        for segment in self.lineage():
-            if end > (first := max(start, segment.start)):
-                parts.append(segment.layers[layer][which][:, first - segment.start : end - segment.start])
-                end = first
-        return parts[::-1]
+    table: BlockTable
+    next_logits: Tensor | None
+    """Of a prompt, so that the same prompt again needs no prefill and gets the same bits. None of a reply."""
 
 
 class PrefixCache:
-    """The least recently used segment goes first. A parent is always more recent than its children."""
+    """The least recently used row goes first. A page is free once no row and no sequence refers to it."""
 
     def __init__(self) -> None:
         self._is_multi_turn = False
         self.clear()
 
     def clear(self) -> None:
-        self._by_age: dict[CachedSegment, None] = {}
-        self._by_key: list[CachedSegment] = []
-        self._num_tokens = 0
+        """Starts a new pool of pages, so no sequence may be running."""
+        self.kv = KVCache()
+        self._by_age: dict[bytes, CachedRow] = {}
+        self._keys: list[bytes] = []
+        self._logits_bytes = 0
 
-    def longest_prefix(self, token_ids: Ints) -> tuple[CachedSegment | None, int]:
-        at = bisect_left(self._by_key, row_key(token_ids), key=lambda segment: segment.key)
+    @property
+    def tables(self) -> list[BlockTable]:
+        return [row.table for row in self._by_age.values()]
+
+    @property
+    def _num_tokens(self) -> int:
+        """What it alone holds, with logits counted as the tokens that would take their place."""
+        for_logits = self._logits_bytes and self._logits_bytes // self.kv.bytes_per_token
+        return (self.kv.num_used - self.kv.num_pinned) * PAGE_TOKENS + for_logits
+
+    def longest_prefix(self, token_ids: Ints) -> Ints:
+        """The slots of as many of the first tokens as are cached."""
+        at = bisect_left(self._keys, row_key(token_ids))
         found = [
-            (segment, shared_length(segment.token_ids, token_ids))
-            for segment in self._by_key[max(0, at - 1) : at + 1]
+            (shared_length(self._by_age[key].token_ids, token_ids), key)
+            for key in self._keys[max(0, at - 1) : at + 1]
         ]
-        segment, length = max(found, key=lambda pair: pair[1], default=(None, 0))
-        if segment is None or not length:
-            return None, 0
-        segment = next(each for each in segment.lineage() if each.start < length)
-        self._is_multi_turn |= segment.is_reply and length >= len(segment.token_ids)
-        self.add(segment)
-        return segment, length
+        length, key = max(found, default=(0, b""))
+        if not length:
+            return np.zeros(0, np.int64)
+        row = self._use(key)
+        self._is_multi_turn |= row.next_logits is None and length == len(row.token_ids)
+        return row.table.slots[:length]
 
-    def whole_prompt(self, token_ids: Ints) -> CachedSegment | None:
+    def whole_prompt(self, token_ids: Ints) -> CachedRow | None:
+        row = self._by_age.get(key := row_key(token_ids))
+        return None if row is None or row.next_logits is None else self._use(key)
+
+    def add(self, token_ids: Ints, table: BlockTable, next_logits: Tensor | None = None) -> None:
         key = row_key(token_ids)
-        at = bisect_left(self._by_key, key, key=lambda segment: segment.key)
-        found = next((segment for segment in self._by_key[at : at + 1] if segment.key == key), None)
-        if found is None or found.next_logits is None:
-            return None
-        self.add(found)
-        return found
+        if key in self._by_age:
+            if self._use(key).next_logits is not None or next_logits is None:
+                return
+            self._remove(key)
+        own = self.kv.share(table.slots[: len(token_ids)], pinned=False)
+        self._by_age[key] = CachedRow(token_ids, own, next_logits)
+        self._keys.insert(bisect_left(self._keys, key), key)
+        self._logits_bytes += 0 if next_logits is None else next_logits.nbytes
 
-    def add(self, newest: CachedSegment) -> None:
-        for segment in newest.lineage():
-            if segment in self._by_age:
-                del self._by_age[segment]
-            else:
-                insort(self._by_key, segment, key=lambda each: each.key)
-                self._num_tokens += self._size(segment)
-            self._by_age[segment] = None
+    def evict(self) -> bool:
+        """Drops the oldest row, if there is any."""
+        if not self._by_age:
+            return False
+        self._remove(next(iter(self._by_age)))
+        return True
 
     def trim(self, room: int) -> None:
-        while self._by_age and self._num_tokens > room * (1 if self._is_multi_turn else SINGLE_TURN_SHARE):
-            oldest = next(iter(self._by_age))
-            del self._by_age[oldest]
-            first_like = bisect_left(self._by_key, oldest.key, key=lambda segment: segment.key)
-            del self._by_key[self._by_key.index(oldest, first_like)]
-            self._num_tokens -= self._size(oldest)
+        while self._num_tokens > room * (1 if self._is_multi_turn else SINGLE_TURN_SHARE) and self.evict():
+            pass
 
-    @staticmethod
-    def _size(segment: CachedSegment) -> int:
-        """In tokens, with its logits counted as the tokens that would take their place."""
-        num_tokens = len(segment.token_ids) - segment.start
-        if segment.next_logits is None:
-            return num_tokens
-        per_token = sum(kv[:, :1].nbytes for layer in segment.layers for kv in layer)
-        return num_tokens + segment.next_logits.nbytes // per_token
+    def _use(self, key: bytes) -> CachedRow:
+        row = self._by_age[key] = self._by_age.pop(key)
+        return row
+
+    def _remove(self, key: bytes) -> None:
+        row = self._by_age.pop(key)
+        del self._keys[bisect_left(self._keys, key)]
+        self.kv.free(row.table)
+        self._logits_bytes -= 0 if row.next_logits is None else row.next_logits.nbytes

@@ -79,14 +79,25 @@ def additive_mask(visible: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def attend_partially(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, params: AttentionScoreParams
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionScoreParams
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log of its softmax denominator for joining the rest."""
     scores = (query @ key.mT).float() * params.scale
     if params.softcap:
         scores = (scores / params.softcap).tanh() * params.softcap
-    scores = scores + mask
+    if mask is not None:
+        scores = scores + mask
     return scores.softmax(-1).to(value.dtype) @ value, scores.logsumexp(-1, keepdim=True)
+
+
+def attend_partially_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionScoreParams
+) -> tuple[Tensor, Tensor]:
+    """The same in one op: on a CPU, with no cap and one head size. The public SDPA drops the denominator."""
+    output, log_total = torch._scaled_dot_product_flash_attention_for_cpu(
+        query, key, value, attn_mask=mask, scale=params.scale
+    )
+    return output, log_total.unsqueeze(-1)
 
 
 def _mask_rule(
@@ -115,7 +126,8 @@ def _attention(
         raise UnsupportedAttentionError(f"its attention takes {unknown}")
     params = AttentionScoreParams(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
     # Under autocast, rotary embeddings leave queries and keys wider than the values.
-    query, key = query.to(value.dtype), key.to(value.dtype)
+    if not query.dtype == key.dtype == value.dtype:
+        query, key = query.to(value.dtype), key.to(value.dtype)
     return attention_mask.plan.attend(query, key, value, attention_mask, params), None
 
 

@@ -1,5 +1,6 @@
 """A stock transformers model, cut in two at its output head so that logits are made only where needed."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
@@ -17,6 +18,7 @@ from arctic_core.engine.loading import lora, pretrained, scalar_head
 from arctic_core.engine.loading.text_part import output_head
 from arctic_core.engine.model import onednn
 from arctic_core.engine.model.attention import AttentionPlan, use_attention_plan
+from arctic_core.engine.model.packed_linear import PackedLinears
 from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, padded_batches, shared_batches
 from arctic_core.engine.model.tree_attention import TreeAttention
 
@@ -33,7 +35,7 @@ def _stop_at_head(hidden: Tensor) -> Tensor:
 
 
 class CausalLM:
-    """`probe.choose_paths` sets the last four attributes; their defaults are right for any model."""
+    """`probe.choose_paths` sets the last six attributes; their defaults are right for any model."""
 
     def __init__(
         self,
@@ -67,11 +69,14 @@ class CausalLM:
         self.max_seq_len = pretrained.max_seq_len(config, self.architecture)
         switch = pretrained.rope_switch_length(self.architecture)
         self.rope_switch = switch if switch and switch < self.max_seq_len else None
+        self.takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
 
         self.shares_prompts = False
         self.logits_path: Literal["direct", "replayed", "full_forward"] = "full_forward"
         self.cache_argument: str | None = None
         self.cache_bytes_per_token = 0
+        self.decodes_padded = False
+        self.packed_linears = PackedLinears([])
 
     @cached_property
     def _named_tensors(self) -> dict[str, Tensor]:

@@ -1,8 +1,9 @@
 """fp32 linear layers on oneDNN.
 
-PyTorch sends fp32 matrix products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN ships
-in the same wheel and uses it. The choice depends on the processor and not on a timing, so that a
-machine always rounds the same way.
+PyTorch sends fp32 matmuls to MKL, which leaves AVX-512 unused on AMD processors. oneDNN ships
+in the same wheel and uses it. With AVX2 alone, MKL is the faster on all but a few rows, which are
+`packed_linear`'s job. The choice depends on the processor and not on a timing, so that a machine
+always rounds the same way.
 """
 
 from typing import Any
@@ -15,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 MIN_WEIGHTS = 1 << 16
 
 
-def _product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return result
@@ -25,7 +26,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return _product(inputs, weight, bias)
+        return matmul(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -33,8 +34,8 @@ class _Linear(torch.autograd.Function):
         wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
         rows = upstream.reshape(-1, upstream.shape[-1]).contiguous()
         return (
-            _product(rows, weight.T).view(*upstream.shape[:-1], -1) if wants_inputs else None,
-            _product(rows.T, inputs.reshape(len(rows), -1).contiguous().T) if wants_weight else None,
+            matmul(rows, weight.T).view(*upstream.shape[:-1], -1) if wants_inputs else None,
+            matmul(rows.T, inputs.reshape(len(rows), -1).contiguous().T) if wants_weight else None,
             rows.sum(0) if wants_bias else None,
         )
 
@@ -43,7 +44,7 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if inputs.numel() == 0:  # an expert that got no token
         return nn.functional.linear(inputs, weight, bias)
     if not torch.is_grad_enabled():
-        return _product(inputs, weight, bias)
+        return matmul(inputs, weight, bias)
     result: Tensor = _Linear.apply(inputs, weight, bias)  # type: ignore[no-untyped-call]
     return result
 

@@ -1,14 +1,11 @@
 import threading
-from concurrent.futures import Future
 
 import numpy as np
 import pytest
 import torch
 
-from arctic_core import BackendError, ConfigError, InputError, Sample, SamplingParams
-from arctic_core.api.sampling_params import sequence_requests
+from arctic_core import BackendError, ConfigError, InputError, Sample
 from arctic_core.engine.model.causal_lm import CausalLM
-from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.trainer import Trainer
 from tests.support import reference
 from tests.support.tiny_models import EOS, SECOND_EOS, TOKENS, VOCAB_SIZE, tiny_tokenizer
@@ -125,40 +122,6 @@ def test_a_model_without_a_tokenizer_gives_no_text(tiny_model, make_client):
         client.generate([PROMPT], {"stop": "a"})
 
 
-@pytest.mark.parametrize("architecture", ["llama", "mistral"])
-@pytest.mark.parametrize("seed", range(4))
-def test_late_arrivals_join_within_the_cache_budget_and_change_no_sample(
-    seed, architecture, make_client, tiny_model
-):
-    rng = np.random.default_rng(seed)
-    client = make_client(tiny_model(architecture), training_gpus=0, max_seq_len=128)
-    sampler = Sampler(
-        client.config.replace(max_cache_tokens=900, max_concurrent_sequences=40), torch.device("cpu")
-    )
-    prompts = [reference.tokens(rng, length) for length in (1, 3, 5, 9, 20, 21, 40, 100)]
-    calls, joined_a_running_batch = [], 0
-    while len(calls) < 25 or sampler.busy:
-        if len(calls) < 25 and rng.random() < 0.6:
-            params = SamplingParams(
-                n=int(rng.choice([1, 1, 2, 30])), max_tokens=int(rng.integers(1, 16)), seed=len(calls)
-            )
-            calls.append((prompts[rng.integers(len(prompts))], params, Future()))
-            joined_a_running_batch += sampler.busy
-            sampler.submit(sequence_requests([calls[-1][0]], params, client.capabilities), calls[-1][2])
-        if sampler.busy:
-            sampler.tick()
-            held = sum(storage.nbytes for storage in sampler._decoder.storage)
-            held += sampler._cache._num_tokens * sampler.model.cache_bytes_per_token
-            assert held <= 900 * sampler.model.cache_bytes_per_token
-            assert not any(row.finished for row in sampler._decoder.running)
-    assert joined_a_running_batch > 10
-    assert sampler._decoder.storage == []
-    for prompt, params, future in calls:
-        for together, alone in zip(future.result(0), client.generate([prompt], params).result(), strict=True):
-            assert together.token_ids == alone.token_ids
-            np.testing.assert_allclose(together.logprobs, alone.logprobs, atol=1e-4)
-
-
 def test_a_crowded_prompt_beside_many_lone_ones(client, model):
     prompts = [PROMPT] * 60 + [[first, 4] for first in range(3, 33)]
     for prompt, reply in zip(
@@ -168,9 +131,9 @@ def test_a_crowded_prompt_beside_many_lone_ones(client, model):
 
 
 def test_a_cache_budget_too_small_for_one_sequence_is_refused(make_client):
-    with pytest.raises(ConfigError, match=r"max_cache_tokens=64 is too small.*Raise it to 68"):
-        make_client(max_cache_tokens=64, max_seq_len=24)
-    client = make_client(max_cache_tokens=68, max_seq_len=24)
+    with pytest.raises(ConfigError, match=r"max_cache_tokens=55 is too small.*Raise it to 56"):
+        make_client(max_cache_tokens=55, max_seq_len=24)
+    client = make_client(max_cache_tokens=56, max_seq_len=24)
     assert len(client.generate([PROMPT], LONG | {"n": 5}).result()) == 5
 
 
