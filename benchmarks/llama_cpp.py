@@ -1,16 +1,19 @@
 """llama.cpp as a peer: its own `llama-batched-bench`, on random fp32 weights of a model's shape."""
 
+import importlib.util
 import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 from harness import HERE
 
 PROGRAM = "llama-batched-bench"
-PREFIX = HERE.parent / ".tools" / "llama.cpp"
+TOOLS = HERE.parent / ".tools"
+PREFIX = TOOLS / "llama.cpp"
 
 
 def find_program() -> str:
@@ -21,12 +24,26 @@ def find_program() -> str:
     if installer is None:
         raise SystemExit(f"Put llama.cpp's {PROGRAM} on PATH, or install micromamba, which can fetch it.")
     channel = ["--override-channels", "--channel", "conda-forge"]
-    subprocess.check_call([installer, "create", "--yes", "--quiet", "--prefix", PREFIX, *channel, "llama.cpp"])
+    subprocess.check_call(
+        [installer, "create", "--yes", "--quiet", "--prefix", PREFIX, *channel, "llama.cpp"]
+    )
     return str(PREFIX / "bin" / PROGRAM)
+
+
+def _provide_gguf() -> None:
+    """Beside the program, because nothing else in the project needs the package."""
+    sys.path.append(str(folder := TOOLS / "gguf"))
+    if importlib.util.find_spec("gguf") is None:
+        uv = shutil.which("uv") or TOOLS / "bin" / "uv"
+        subprocess.check_call(
+            [uv, "pip", "install", "--python", sys.executable, "--no-deps", "--target", folder, "gguf"]
+        )
+        importlib.invalidate_caches()
 
 
 def write_model(model: str, path: Path) -> None:
     """`model` must be a Llama. Time does not depend on the weights, and the program needs no tokenizer."""
+    _provide_gguf()
     import gguf
     from transformers import AutoConfig
 
@@ -62,7 +79,9 @@ def write_model(model: str, path: Path) -> None:
     for index in range(config.num_hidden_layers):
         shapes |= {f"blk.{index}.{name}": shape for name, shape in layer.items()}
     for name, shape in shapes.items():
-        weight = np.ones(shape, np.float32) if len(shape) == 1 else random.standard_normal(shape, np.float32) / 50
+        weight = (
+            np.ones(shape, np.float32) if len(shape) == 1 else random.standard_normal(shape, np.float32) / 50
+        )
         writer.add_tensor(f"{name}.weight", weight)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -77,7 +96,9 @@ def seconds(program: str, model_file: Path, shape: tuple[int, int, int], num_thr
     sizes = {"-npp": prompt, "-npl": replies, "-ntg": new_tokens - 1, "-c": prompt + replies * new_tokens}
     settings = sizes | {"-m": model_file, "-t": num_threads, "-tb": num_threads, "--output-format": "jsonl"}
     command = [program, "-pps", "-kvu", *(str(part) for pair in settings.items() for part in pair)]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    done = subprocess.run(
+        command, capture_output=True, text=True, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
     if done.returncode or not rows:
         raise SystemExit(f"{PROGRAM} gave no result:\n{done.stderr[-4000:]}")

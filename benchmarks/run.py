@@ -191,6 +191,11 @@ def _script(name: str) -> None:
 
 
 @case
+def decoding() -> None:
+    _script("decoding.py")
+
+
+@case
 def workers() -> None:
     _script("workers.py")
 
