@@ -4,7 +4,8 @@ import asyncio
 import os
 import threading
 from collections.abc import Coroutine, Generator
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
@@ -13,12 +14,13 @@ T = TypeVar("T")
 class OpFuture(Future[T], Generic[T]):
     """An op's outcome. Call `.result()` or await it, from any thread or event loop.
 
-    It cannot be cancelled: a caller that stops waiting must not leave later ops a gap in the order.
+    Only a generation can be cancelled. A training op would leave the later ones a gap in their order.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, cancellable: bool = False) -> None:
         super().__init__()
-        self.set_running_or_notify_cancel()
+        if not cancellable:
+            self.set_running_or_notify_cancel()
 
     def __await__(self) -> Generator[Any, None, T]:
         return asyncio.wrap_future(self).__await__()
@@ -38,20 +40,28 @@ def background_loop() -> asyncio.AbstractEventLoop:
         return loop
 
 
-def spawn(work: Coroutine[Any, Any, T]) -> OpFuture[T]:
+def spawn(work: Coroutine[Any, Any, T], *, cancellable: bool = False) -> OpFuture[T]:
     """Run `work` on the background loop."""
-    future: OpFuture[T] = OpFuture()
+    future: OpFuture[T] = OpFuture(cancellable=cancellable)
 
     async def settle() -> None:
-        try:
-            future.set_result(await work)
-        except BaseException as error:  # even a cancellation must reach whoever waits
-            future.set_exception(error)
+        with suppress(InvalidStateError):  # the caller has cancelled it
+            try:
+                future.set_result(await work)
+            except BaseException as error:  # even a cancellation must reach whoever waits
+                future.set_exception(error)
+
+    def stop(task: asyncio.Task[None]) -> None:
+        if future.cancelled():
+            future.set_running_or_notify_cancel()  # which `concurrent.futures.wait` listens for
+            task.get_loop().call_soon_threadsafe(task.cancel)
 
     def start() -> None:
         task = asyncio.create_task(settle())
         _tasks.add(task)  # the loop holds its tasks weakly
         task.add_done_callback(_tasks.discard)
+        if cancellable:
+            future.add_done_callback(lambda _: stop(task))
 
     background_loop().call_soon_threadsafe(start)
     return future

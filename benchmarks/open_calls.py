@@ -15,6 +15,7 @@ sys.path.insert(0, str(HERE.parent))  # first, because a dependency installs a `
 import numpy as np
 
 from arctic_core import ArcticRLClient, Generation, Sample, create_arctic_rl_client
+from arctic_core.transports.http.gathering import WINDOW_S
 
 # The stub tells these calls by their length.
 HELD, RELEASING, LONG = 1001, 1002, 4096
@@ -73,8 +74,7 @@ def open_calls(client: ArcticRLClient, count: int) -> None:
     alone, calls = step_seconds(client), []
     for index in range(count):
         calls.append(client.generate([[index % NUM_TOKEN_IDS]], {"max_tokens": HELD}))
-        while client._dispatcher._open_wave:  # so that it does not leave with the next
-            time.sleep(0.001)
+        time.sleep(3 * WINDOW_S)  # so that it does not leave with the next
     beside = step_seconds(client)
     cpu = time.process_time()
     time.sleep(5)

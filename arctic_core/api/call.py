@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 Engine = TypeVar("Engine")
@@ -35,6 +36,20 @@ class QueuedCall(Call[Engine, Reply]):
 
     def run(self, engine: Engine) -> Reply:
         raise TypeError(f"{type(self).__name__} is for a sampler.")
+
+
+@dataclass(frozen=True)
+class BetweenTicks(Call[Engine, Reply]):
+    """A call that a busy sampler takes at once, and not only when its running replies have ended."""
+
+    call: Call[Engine, Reply]
+
+    def run(self, engine: Engine) -> Reply:
+        return self.call.run(engine)
+
+    def split(self, num_ranks: int) -> tuple[Sequence[Self], Callable[[list[Reply]], Reply]]:
+        parts, join = self.call.split(num_ranks)
+        return [replace(self, call=part) for part in parts], join
 
 
 class Workers(Protocol):

@@ -61,15 +61,17 @@ class Feature(StrEnum):
     LORA = auto()
     STEP_OPTIMIZER = auto()
     SCALAR_HEAD = auto()
+    IN_FLIGHT_SYNC = auto()
 
 
 # A backend that says nothing of these might ignore the settings behind them.
-_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD}
+_OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD, Feature.IN_FLIGHT_SYNC}
 SAMPLER_FEATURES = {
     Feature.SAMPLING_TEMPERATURE,
     Feature.UNFILTERED_LOGPROBS,
     Feature.FILTERED_LOGPROBS,
     Feature.LORA,
+    Feature.IN_FLIGHT_SYNC,
 }
 
 
@@ -87,6 +89,7 @@ _ABILITIES = {
     Feature.LORA: "train a LoRA adapter",
     Feature.STEP_OPTIMIZER: "take a step with other Adam settings than those in config.optimizer",
     Feature.SCALAR_HEAD: "run a model with a value or reward head",
+    Feature.IN_FLIGHT_SYNC: "tell which weights drew which tokens after sync_weights(in_flight=True)",
 }
 
 

@@ -40,20 +40,26 @@ def differences(own: Shapes, given: Shapes) -> str:
 
 
 class SamplerEngine(ABC):
-    """All calls come on one thread. While it is `busy`, only `start` and `tick` are called."""
+    """All calls come on one thread. While it is `busy`, only `start` and `tick` are called.
+
+    One with the feature `in_flight_sync` also takes `weight_layout` and `load_weights` between two ticks.
+    """
 
     def __init__(self, seed: int) -> None:
         self.weight_version = 0
         self._seed = seed
         self._times_asked: Counter[str] = Counter()
-        self._is_half_synced = False
+        self.is_half_synced = False
 
     @abstractmethod
     def capabilities(self) -> Capabilities: ...
 
     @abstractmethod
     def start(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
-        """Queue sequences, each with a seed. `future` gets their replies in order, or an exception."""
+        """Queue sequences, each with a seed. `future` gets their replies in order, or an exception.
+
+        If it is cancelled, its sequences should stop.
+        """
 
     @property
     @abstractmethod
@@ -96,7 +102,7 @@ class SamplerEngine(ABC):
         return derive_seed(self._seed, self.weight_version, key, self._times_asked[key])
 
     def submit(self, sequences: list[SequenceRequest], future: Future[list[Generation]]) -> None:
-        if self._is_half_synced:
+        if self.is_half_synced:
             raise BackendError("The last sync broke off and left mixed weights. Sync again before sampling.")
         self.start(self.with_seeds(sequences), future)
 
@@ -104,9 +110,9 @@ class SamplerEngine(ABC):
         own = {name: shape for name, (shape, _) in self.weight_layout().items()}
         if problems := differences(own, shapes):
             raise BackendError(f"The sync was refused and the sampler keeps its weights. Tensors {problems}.")
-        self._is_half_synced = True
+        self.is_half_synced = True
         self.load_weights(pieces)
-        self._is_half_synced = False
+        self.is_half_synced = False
         if version != self.weight_version:
             self.weight_version = version
             self._times_asked.clear()

@@ -10,7 +10,7 @@ from typing import Any, Self
 from numpy.typing import ArrayLike
 
 from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.api.jobs import Role, ServerState
+from arctic_core.api.jobs import Feature, Role, ServerState
 from arctic_core.api.results import (
     ForwardResult,
     Generation,
@@ -104,10 +104,17 @@ class ArcticRLClient(Model):
 
         return self._dispatcher.ordered(run)
 
-    def sync_weights(self) -> OpFuture[SyncResult]:
-        """Give the sampler the trainer's weights. Running generations finish on the old ones first."""
+    def sync_weights(self, *, in_flight: bool = False) -> OpFuture[SyncResult]:
+        """Give the sampler the trainer's weights.
+
+        Running generations finish on the old ones first. With `in_flight`, they go on under the new ones.
+        """
         self.jobs.require(Role.SAMPLING, "sync_weights")
-        return self._submit(Role.TRAINING, ops.SyncWeights(), barrier=True)
+        job_id, op = self.jobs.require(Role.TRAINING, "sync_weights"), ops.SyncWeights(bool(in_flight))
+        self.capabilities.require({Feature.IN_FLIGHT_SYNC} if in_flight else set())
+        return self._dispatcher.ordered(
+            lambda: self._dispatcher.send(job_id, op), barrier=True, in_flight=in_flight
+        )
 
     def weight_norm(self) -> OpFuture[WeightNorms]:
         """Compare the sampler's weights with the trainer's, tensor by tensor."""

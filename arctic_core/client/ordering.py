@@ -1,13 +1,15 @@
-"""Orders a client's ops, groups its `generate` calls and puts a deadline on each request.
+"""Orders a client's ops, and puts a deadline on each request.
 
 Training ops run one after another, and generation runs beside them. A *barrier* is a training op that
-also concerns the sampler: it waits for earlier generation, and later generation waits for it.
+also concerns the sampler: it waits for earlier generation, and later generation waits for it. An in-flight
+sync does only the second.
 """
 
 import asyncio
+import math
 import threading
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from arctic_core.api.results import Generation
@@ -20,16 +22,7 @@ from arctic_core.run_events import report_activity
 
 T = TypeVar("T")
 
-# A wave leaves once a window passes with no new call. The window is small beside one decoding step.
-GATHER_WINDOW_S = 0.002
-MAX_GATHER_WINDOWS = 50
-
-
-@dataclass
-class _Wave:
-    """The sequences that go out in one request."""
-
-    sequences: list[SequenceRequest] = field(default_factory=list)
+PROGRESS_QUERY_TIMEOUT_S = 10
 
 
 class Dispatcher:
@@ -38,13 +31,14 @@ class Dispatcher:
         self._lock = threading.RLock()
         self._last_op: OpFuture[Any] | None = None
         self._last_barrier: OpFuture[Any] | None = None
-        self._open_wave: tuple[_Wave, OpFuture[list[Generation]]] | None = None
-        self._waves: set[OpFuture[list[Generation]]] = set()
+        self._generations: set[OpFuture[list[Generation]]] = set()
         self._in_flight: set[asyncio.Future[Any]] = set()
         self._closing: OpFuture[None] | None = None
         self._aborted = False
 
-    def ordered(self, work: Callable[[], Awaitable[T]], *, barrier: bool = False) -> OpFuture[T]:
+    def ordered(
+        self, work: Callable[[], Awaitable[T]], *, barrier: bool = False, in_flight: bool = False
+    ) -> OpFuture[T]:
         async def run(earlier: list[OpFuture[Any] | None]) -> T:
             await settled(*earlier)
             earlier.clear()  # a kept exception's traceback would otherwise hold every past op
@@ -52,47 +46,27 @@ class Dispatcher:
 
         with self._lock:
             self.check_open()
-            future = self._last_op = spawn(run([self._last_op, *(self._waves if barrier else ())]))
+            generations = self._generations if barrier and not in_flight else ()
+            future = self._last_op = spawn(run([self._last_op, *generations]))
             if barrier:
-                self._last_barrier, self._open_wave = future, None
+                self._last_barrier = future
             return future
 
     def generate(self, job_id: str, sequences: list[SequenceRequest]) -> OpFuture[list[Generation]]:
+        async def run(barrier: OpFuture[Any] | None) -> list[Generation]:
+            await settled(barrier)
+            return await self.send(job_id, Generate(sequences))
+
         with self._lock:
             self.check_open()
-            wave, reply = self._open_wave or self._start_wave(job_id)
-            start = len(wave.sequences)
-            wave.sequences += sequences
+            future = spawn(run(self._last_barrier), cancellable=True)
+            self._generations.add(future)
+            future.add_done_callback(self._forget)
+            return future
 
-        async def own_share() -> list[Generation]:
-            return (await reply)[start : start + len(sequences)]
-
-        return spawn(own_share())
-
-    def _start_wave(self, job_id: str) -> tuple[_Wave, OpFuture[list[Generation]]]:
-        wave, barrier = _Wave(), self._last_barrier
-
-        async def send_wave() -> list[Generation]:
-            await settled(barrier)
-            for _ in range(MAX_GATHER_WINDOWS):
-                gathered = len(wave.sequences)
-                await asyncio.sleep(GATHER_WINDOW_S)
-                if len(wave.sequences) == gathered:
-                    break
-            with self._lock:
-                if self._open_wave and self._open_wave[0] is wave:
-                    self._open_wave = None
-            return await self.send(job_id, Generate(wave.sequences))
-
-        reply = spawn(send_wave())
-        self._open_wave = wave, reply
-        self._waves.add(reply)
-        reply.add_done_callback(self._forget_wave)
-        return self._open_wave
-
-    def _forget_wave(self, reply: Any) -> None:
+    def _forget(self, generation: Any) -> None:
         with self._lock:
-            self._waves.discard(reply)
+            self._generations.discard(generation)
 
     async def send(self, job_id: str, operation: Operation[T]) -> T:
         op = operation.name
@@ -104,13 +78,14 @@ class Dispatcher:
         delivery = asyncio.ensure_future(self._transport.deliver(job_id, operation))
         self._in_flight.add(delivery)
         try:
-            done, _ = await asyncio.wait([delivery], timeout=timeout_s)
-            if not done:
-                delivery.cancel()
-                raise DeadlineError(
-                    f"{op} on job {job_id} got no reply within request_timeout_s={timeout_s:g}, and may "
-                    "still take effect. Check the backend, or raise the limit."
-                )
+            left_s = timeout_s
+            while not (await asyncio.wait([delivery], timeout=left_s))[0]:
+                left_s = timeout_s - await self._stalled_s(job_id)
+                if left_s <= 0 and not delivery.done():
+                    raise DeadlineError(
+                        f"{op} on job {job_id} showed no progress for request_timeout_s={timeout_s:g}, and "
+                        "may still take effect. Check the backend, or raise the limit."
+                    )
             if delivery.cancelled():
                 raise StateError(f"The client was shut down while {op} was running on job {job_id}.")
             error = delivery.exception()
@@ -118,7 +93,13 @@ class Dispatcher:
                 raise BackendError(f"{op} failed on job {job_id}: {type(error).__name__}: {error}") from error
             return delivery.result()
         finally:
+            delivery.cancel()
             self._in_flight.discard(delivery)
+
+    async def _stalled_s(self, job_id: str) -> float:
+        with suppress(Exception):  # a backend that cannot answer this shows no progress
+            return await asyncio.wait_for(self._transport.stalled_s(job_id), PROGRESS_QUERY_TIMEOUT_S)
+        return math.inf
 
     def check_open(self) -> None:
         if self._closing is not None:
@@ -133,7 +114,7 @@ class Dispatcher:
 
         with self._lock:
             if self._closing is None:
-                self._closing = spawn(run([self._last_op, *self._waves]))
+                self._closing = spawn(run([self._last_op, *self._generations]))
             return self._closing
 
     async def abort(self) -> None:

@@ -1,17 +1,19 @@
 """Runs a job's engine on a compute thread, so that callers are never blocked."""
 
+import math
 import os
+import time
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
 
-from arctic_core.api.call import Call, QueuedCall, Reply
+from arctic_core.api.call import BetweenTicks, Call, QueuedCall, Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Role
 from arctic_core.api.sampler_engine import SamplerEngine
@@ -19,7 +21,23 @@ from arctic_core.engine.devices import explained, explaining_lack_of_memory, pic
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.scorer import Scorer
 from arctic_core.engine.trainer import Trainer
-from arctic_core.errors import WorkerDiedError
+from arctic_core.errors import BackendError, WorkerDiedError
+
+# An idle sampler starts once a window passes with no new call, so that calls made together are prefilled
+# together. The window is small beside one decode step.
+GATHER_WINDOW_S, MAX_GATHER_WINDOWS = 0.002, 50
+
+_progress_at = -math.inf
+
+
+def _note_progress() -> None:
+    global _progress_at
+    _progress_at = time.monotonic()
+
+
+def stalled_s() -> float:
+    """Since the compute thread last ended a call, a micro-batch or a tick, for whichever job."""
+    return time.monotonic() - _progress_at
 
 
 @cache
@@ -71,7 +89,7 @@ class Job:
         if future.cancelled():
             return
         if isinstance(self.engine, Scorer):
-            self.engine.is_abandoned = lambda: self._is_closed or future.cancelled()
+            self.engine.is_abandoned = partial(self._between_micro_batches, future)
         with suppress(InvalidStateError):  # it was cancelled meanwhile
             try:
                 with self._ready_for(call):
@@ -82,6 +100,11 @@ class Job:
                 future.set_exception(error)
         if isinstance(self.engine, Scorer):
             del self.engine.is_abandoned
+        _note_progress()
+
+    def _between_micro_batches(self, future: Future[Any]) -> bool:
+        _note_progress()
+        return self._is_closed or future.cancelled()
 
     def close(self) -> None:
         """Stops its work, and frees its memory before the compute thread takes on anything later."""
@@ -103,7 +126,7 @@ class Job:
 
 
 class SamplingJob(Job):
-    """Gives up the thread after each token. Any call but a queued one waits until running sequences end."""
+    """Gives up the thread after each token. A plain call waits until the running sequences end."""
 
     def __init__(self, engine: SamplerEngine) -> None:
         super().__init__(engine)
@@ -124,24 +147,50 @@ class SamplingJob(Job):
                 self._backlog.popleft()[1].cancel()
             return
         if self._failure is not None:
-            self._fail_all(self._failure)
+            self._started.update(self._backlog.popleft()[1] for _ in range(len(self._backlog)))
+            self._fail_started(self._failure)
             return
-        while self._backlog and (isinstance(self._backlog[0][0], QueuedCall) or not self.engine.busy):
+        if self._backlog and isinstance(self._backlog[0][0], QueuedCall) and not self.engine.busy:
+            self._gather()
+        while self._backlog and (
+            isinstance(self._backlog[0][0], QueuedCall | BetweenTicks) or not self.engine.busy
+        ):
             call, future = self._backlog.popleft()
-            if not isinstance(call, QueuedCall):
-                self._answer(future, call)
+            if isinstance(call, QueuedCall):
+                self._start(call, future)
                 continue
-            try:
-                with self._ready_for(call):
-                    call.start(self.engine, future)
-                self._started.add(future)
-                future.add_done_callback(self._started.discard)
-            except Exception as error:
-                if not future.cancelled():
-                    future.set_exception(error)
+            self._answer(future, call)
+            if self._started and self.engine.is_half_synced:
+                self._fail_started(BackendError("A sync broke off and left mixed weights. Sync again."))
         if self.engine.busy and not self._ticking:
             self._ticking = True
             compute_thread().submit(self._tick)
+
+    def _gather(self) -> None:
+        for _ in range(MAX_GATHER_WINDOWS):
+            num_waiting = len(self._backlog)
+            time.sleep(GATHER_WINDOW_S)
+            if len(self._backlog) == num_waiting:
+                return
+
+    def _start(self, call: QueuedCall[Any, Reply], future: Future[Reply]) -> None:
+        """The sampler gets a future of its own, so that it sees a call that we have failed as cancelled."""
+
+        def pass_on(own: Future[Reply]) -> None:
+            with suppress(InvalidStateError, CancelledError):
+                future.set_exception(error) if (error := own.exception()) else future.set_result(own.result())
+
+        own: Future[Reply] = Future()
+        own.add_done_callback(pass_on)
+        self._started.add(future)
+        future.add_done_callback(self._started.discard)
+        future.add_done_callback(lambda _: own.cancel())
+        try:
+            with self._ready_for(call):
+                call.start(self.engine, own)
+        except Exception as error:
+            with suppress(InvalidStateError):
+                future.set_exception(error)
 
     def _tick(self) -> None:
         try:
@@ -153,12 +202,13 @@ class SamplingJob(Job):
                 f"The sampler failed with {cause}. Save a checkpoint, and load it in a new client.",
                 Role.SAMPLING,
             )
+        _note_progress()
         self._ticking = False
         self._serve()
 
-    def _fail_all(self, error: Exception) -> None:
-        waiting = [self._backlog.popleft()[1] for _ in range(len(self._backlog))]
-        for future in (*self._started.copy(), *waiting):
+    def _fail_started(self, error: Exception) -> None:
+        for future in self._started.copy():
+            self._started.discard(future)
             with suppress(InvalidStateError):
                 future.set_exception(error)
 

@@ -162,8 +162,11 @@ class DiscardGradients(WorkerOp["Trainer", None]):
         engine.discard_gradients()
 
 
+@dataclass(frozen=True)
 class SyncWeights(Operation[SyncResult]):
     name, activity = Op.SYNC_WEIGHTS, "Syncing the weights"
+
+    in_flight: bool = False
 
 
 class WeightNorm(Operation[WeightNorms]):

@@ -1,5 +1,6 @@
 """The seam between the client and a backend."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar, TypeVar
@@ -84,6 +85,10 @@ class Transport(OpHandlers, ABC):
 
     async def allow_attach(self) -> None:
         """Make the jobs reachable from other processes, before their state is handed out."""
+
+    async def stalled_s(self, job_id: str) -> float:
+        """How long the backend has done no work. An op's deadline counts from then, if that is later."""
+        return math.inf
 
     @abstractmethod
     async def close(self) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import hashlib
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -67,6 +68,7 @@ class Api:
             table.append(("POST", "/{job}/arctic", partial(self.submit_frame, "arctic", operations.arctic)))
             table.append(("POST", "/{job}/keep-alive", self.keep_alive))
             table.append(("GET", "/{job}/finished", self.finished))
+            table.append(("GET", "/{job}/progress", self.progress))
         table = [(method, PREFIX + path, handler) for method, path, handler in table]
         table += [("GET", MODELS_ROUTE, self.models), ("GET", SIGNED_PREFIX + "{path:path}", self.download)]
         return [
@@ -231,6 +233,10 @@ class Api:
         await self._long_poll(request, lambda: job.work.until_more_than(after))
         job.require_running()
         return {"request_ids": job.work.finished_since(after), "num_finished": job.work.num_finished}
+
+    async def progress(self, request: Request) -> dict[str, Any]:
+        job = self._job(request)
+        return {"stalled_s": stalled_s} if (stalled_s := await job.stalled_s()) < math.inf else {}
 
     async def checkpoints(self, request: Request) -> dict[str, Any]:
         return {"checkpoints": self.board.storage.checkpoints(self._job(request).id)}

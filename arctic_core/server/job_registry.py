@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import time
 import uuid
 from dataclasses import dataclass
@@ -140,6 +141,10 @@ class Job:
             self._targets[sub_job_id] = RunningSubJob(sub_job_id, sub_job, engine, state.capabilities)
         for sub_job_id, source in sources.items():
             await self.load(self._targets[sub_job_id], source.source_job_id, source.checkpoint_id, None)
+
+    async def stalled_s(self) -> float:
+        targets = list(self._targets.values()) if self.work.pending else []
+        return min([await each.engine.stalled_s(each.id) for each in targets], default=math.inf)
 
     def require_running(self) -> None:
         if self.status != "running":

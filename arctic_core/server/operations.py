@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from arctic_core.api.batch import Batch
-from arctic_core.api.jobs import Role
+from arctic_core.api.jobs import Feature, Role
 from arctic_core.api.outputs import checked_outputs
 from arctic_core.api.samples import checked_learning_rate
 from arctic_core.errors import InputError
@@ -17,6 +17,7 @@ from arctic_core.server import cortex_sampling, cortex_training
 from arctic_core.server.job_registry import ACTIVE, Job, RunningSubJob
 from arctic_core.server.options import HttpError
 from arctic_core.server.request_table import Framed, Work
+from arctic_core.server.separate_calls import separate_calls
 from arctic_core.wire import frames, native
 
 Run = Callable[[Work], Awaitable[Any]]
@@ -104,6 +105,10 @@ async def arctic(job: Job, payload: Mapping[str, Any], _: str | None) -> Run:
     if isinstance(operation, ops.Forward | ops.ForwardBackward):
         wanted = operation.outputs if isinstance(operation, ops.Forward) else operation.loss.required_outputs
         checked_outputs(wanted, target.engine.config.head)
+    if isinstance(operation, ops.Generate):
+        return separate_calls(job, target, operation, payload["call_sizes"])
+    if isinstance(operation, ops.SyncWeights) and operation.in_flight:
+        target.capabilities.require({Feature.IN_FLIGHT_SYNC})
 
     async def run(_: Work) -> Framed:
         return Framed({"value": native.pack_result(op, await target.send(operation))})
@@ -193,5 +198,9 @@ async def operation(job: Job, body: Mapping[str, Any]) -> Run | dict[str, Any]:
             return {"status": "ok"}  # a sync drops it anyway, and until then it cannot change a result
         case "cancel-request":
             work = job.work.get(payload["request_id"])
+            if "calls" in payload:
+                for index in payload["calls"] if work.calls else ():
+                    work.calls[index].cancel()
+                return {"request_id": work.id}
             return {"request_id": work.id, "cancelled": work.name in STOPPABLE and work.task.cancel()}
     raise InputError(f"This server has no operation {name!r:.60}.")

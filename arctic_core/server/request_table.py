@@ -50,6 +50,8 @@ class Work:
     error: Exception | None = None
     chunks: list[bytes] = field(default_factory=list)
     stream: list[dict[str, Any]] = field(default_factory=list)
+    calls: list[asyncio.Task[Any]] = field(default_factory=list)
+    """The `generate` calls that came in it, which can be cancelled one by one."""
 
     @property
     def size(self) -> int:
@@ -78,7 +80,7 @@ class Work:
         }
 
 
-def error_fields(error: Exception | None, key: str, *, typed: bool) -> dict[str, str]:
+def error_fields(error: BaseException | None, key: str, *, typed: bool) -> dict[str, str]:
     if not isinstance(error, ArcticError):
         return {key: "" if error is None else f"{type(error).__name__}: {error}"}
     return {key: str(error), **({"arctic_error": type(error).__name__} if typed else {})}
@@ -178,7 +180,7 @@ class RequestTable:
         try:
             result = await run(work)
             if isinstance(result, Framed):
-                work.chunks = await asyncio.to_thread(_encode, result.value)
+                work.chunks += await asyncio.to_thread(_encode, result.value)
             else:
                 work.result = result
             work.status = "done"
@@ -187,14 +189,22 @@ class RequestTable:
                 logger.exception("Request %s (%s) failed.", work.id, work.name)
             work.status, work.error = "failed", error.with_traceback(None)
 
-    def _finish(self, work: Work, started: float) -> None:
-        work.status = "cancelled" if work.task.cancelled() else work.status
-        self.last_active = time.monotonic()
-        self._unread.put(self.pending.pop(work.id), KEPT_UNREAD, KEPT_UNREAD_BYTES)
+    async def add_result(self, work: Work, value: Any) -> None:
+        """A frame ahead of the last, which is announced as a finished request is."""
+        work.chunks += await asyncio.to_thread(_encode, value)
+        self._announce(work)
+
+    def _announce(self, work: Work) -> None:
         self._last_finished.append(work.id)
         self.num_finished += 1
         self._has_finished.set()
         self._has_finished.clear()
+
+    def _finish(self, work: Work, started: float) -> None:
+        work.status = "cancelled" if work.task.cancelled() else work.status
+        self.last_active = time.monotonic()
+        self._unread.put(self.pending.pop(work.id), KEPT_UNREAD, KEPT_UNREAD_BYTES)
+        self._announce(work)
         self._log(
             f"{work.name} {work.id} {work.status} in {self.last_active - started:.3f} s {work.error or ''}"
         )

@@ -66,7 +66,7 @@ class OnPremTransport(Transport):
     async def _call(self, job: str, call: Call[Any, Reply]) -> Reply: ...
 
     @abstractmethod
-    async def _transfer_weights(self) -> int:
+    async def _transfer_weights(self, *, in_flight: bool = False) -> int:
         """Run a `WeightTransfer` from the policy's trainer to the sampler."""
 
     async def preflight(self) -> str:
@@ -147,7 +147,7 @@ class OnPremTransport(Transport):
         )
 
     async def sync_weights(self, job_id: str, op: ops.SyncWeights) -> SyncResult:
-        return SyncResult(await self._transfer_weights())
+        return SyncResult(await self._transfer_weights(in_flight=op.in_flight))
 
     async def weight_norm(self, job_id: str, op: ops.WeightNorm) -> WeightNorms:
         sampling_norm, sampled = await self._call(Role.SAMPLING, calls.SamplerFingerprint())

@@ -5,12 +5,12 @@ them is its own affair, so it may span several devices.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from arctic_core.api.call import Call, Workers
+from arctic_core.api.call import BetweenTicks, Call, Reply, Workers
 from arctic_core.api.sampler_engine import SamplerEngine, Shapes, WeightPiece
 
 if TYPE_CHECKING:
@@ -37,11 +37,15 @@ class WeightTransfer(ABC, Generic[Offer]):
     def receive(self, sampler: SamplerEngine, offered: Offered[Offer]) -> int:
         """On each replica: pass every rank's rows to `sampler.sync`."""
 
-    async def run(self, trainer: Workers, sampler: Workers) -> int:
+    async def run(self, trainer: Workers, sampler: Workers, *, in_flight: bool) -> int:
         """Returns the weights' version. Nothing may step the trainer meanwhile."""
-        offered = await trainer(_Offer(self, await sampler(_WantedTypes())))
+
+        def on_sampler(call: Call[SamplerEngine, Reply]) -> Awaitable[Reply]:
+            return sampler(BetweenTicks(call) if in_flight else call)
+
+        offered = await trainer(_Offer(self, await on_sampler(_WantedTypes())))
         try:
-            return await sampler(_Receive(self, offered))
+            return await on_sampler(_Receive(self, offered))
         finally:
             await trainer(_Withdraw())  # which also names a rank that has died
 

@@ -5,7 +5,7 @@ A batch travels ragged, with each shared prefix once and runs of equal values on
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,14 @@ from arctic_core.errors import InputError
 from arctic_core.ops.definitions import OPERATIONS, Op, Operation
 from arctic_core.plugins import find_loss
 
-EXTENSIONS = ("long_polling", "request_keys", "ragged_batches", "turns", "finished_requests")
+EXTENSIONS = (
+    "long_polling",
+    "request_keys",
+    "ragged_batches",
+    "turns",
+    "finished_requests",
+    "separate_calls",
+)
 OUT_OF_TURN = "out_of_turn"
 # The client's settings that a job's `arctic_config` may pass on to the engine.
 ENGINE_KEYS = (
@@ -162,6 +169,7 @@ def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -
         "sequences": lambda value: _unpack_sequences(value, capabilities),
         "loss": lambda _: loss,
         "outputs": lambda value: tuple(map(str, value)),
+        "in_flight": bool,
         "temperature": checked_temperature,
         "learning_rate": checked_learning_rate,
         "optimizer": OptimizerConfig.parse,
@@ -187,6 +195,8 @@ def pack_result(op: Op, result: Any) -> Any:
                 None if reply.text is None else len(text),
                 reply.finish_reason,
                 reply.weight_version,
+                reply.weight_versions
+                and [[version, len(list(own))] for version, own in groupby(reply.weight_versions)],
             ]
             for reply, text in zip(result, texts, strict=True)
         ],
@@ -199,9 +209,14 @@ def unpack_result(op: Op, packed: Any) -> Any:
         return kind(**packed) if isinstance(kind, type) and is_dataclass(kind) else packed
     token_ids, logprobs, texts = packed["token_ids"], packed["logprobs"], packed["text"].data
     replies, end, text_end = [], 0, 0
-    for length, num_bytes, *rest in packed["replies"]:
+    for length, num_bytes, reason, oldest, runs in packed["replies"]:
         start, end = end, end + length
         text_start, text_end = text_end, text_end + (num_bytes or 0)
         text = None if num_bytes is None else str(texts[text_start:text_end], "utf-8", "surrogatepass")
-        replies.append(Generation(token_ids[start:end].tolist(), logprobs[start:end].tolist(), text, *rest))
+        versions = runs and [version for version, count in runs for _ in range(count)]
+        replies.append(
+            Generation(
+                token_ids[start:end].tolist(), logprobs[start:end].tolist(), text, reason, oldest, versions
+            )
+        )
     return replies

@@ -8,7 +8,7 @@ from skyrl.backends.skyrl_train.distributed.dispatch import WorkerOutput
 from skyrl.train.generators.utils import get_custom_chat_template
 from torch import Tensor
 
-from arctic_core import ArcticRLClient
+from arctic_core import ArcticRLClient, Feature
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl.loss import PolicyLoss
 from arctic_plugins.skyrl.tensors import response_samples, to_columns
@@ -56,7 +56,10 @@ class ArcticDispatch:
         return self.policy.step(self._lr_schedule(self.policy.num_steps)).grad_norm
 
     async def save_weights_for_sampler(self) -> None:
-        await self.policy.client.sync_weights()
+        client, is_async = self.policy.client, self._trainer.fully_async.enabled
+        await client.sync_weights(
+            in_flight=is_async and Feature.IN_FLIGHT_SYNC in client.capabilities.features
+        )
 
     def save_checkpoint(self, model: str, ckpt_dir: str, tokenizer: Any = None) -> None:
         folder, trainer = Path(ckpt_dir).absolute(), self._trainer

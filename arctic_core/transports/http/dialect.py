@@ -2,6 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 
 from arctic_core.api.batch import Batch, split_by_budget
 from arctic_core.api.config import ArcticRLClientConfig
@@ -9,9 +10,9 @@ from arctic_core.api.jobs import JobHandles
 from arctic_core.api.linearize import linearize_terms
 from arctic_core.api.losses import Loss
 from arctic_core.api.results import CheckpointResult, Generation, LossResult
-from arctic_core.api.sampling_params import SequenceRequest
 from arctic_core.ops import definitions as ops
 from arctic_core.ops.transport import OpHandlers
+from arctic_core.transports.http.gathering import Gatherer, OpenCall, num_tokens
 from arctic_core.transports.http.job.remote_checkpoints import RemoteCheckpoints
 from arctic_core.transports.http.job.remote_job import RemoteJob
 
@@ -22,18 +23,24 @@ class Dialect(OpHandlers, ABC):
         self.jobs = jobs
         self.config = config
         self.checkpoints = RemoteCheckpoints(job, config)
+        self._gatherer = Gatherer(self)
 
     async def generate(self, job_id: str, op: ops.Generate) -> list[Generation]:
-        return await self.generate_in_parts(job_id, op.sequences)
-
-    async def generate_in_parts(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
-        runs = split_by_budget([len(row.prompt) + row.max_tokens for row in sequences], *self.generate_limits)
-        parts = [asyncio.create_task(self.generate_part(job_id, sequences[run])) for run in runs]
+        runs = split_by_budget(list(map(num_tokens, op.sequences)), *self.generate_limits)
+        parts = [self._gatherer.add(job_id, self.kind_of_call(op), op.sequences[run]) for run in runs]
         try:
             return [reply for part in await asyncio.gather(*parts) for reply in part]
         finally:
-            for task in parts:  # once one has failed, nobody wants the others
-                task.cancel()
+            for part in parts:  # once one has failed, nobody wants the others
+                part.cancel()
+
+    def kind_of_call(self, op: ops.Generate) -> Hashable:
+        """Only calls of one kind share a request."""
+        return None
+
+    def gathering_s(self, num_open_requests: int) -> float:
+        """How long a call waits for others to share its request."""
+        return 0.0
 
     async def forward_backward(self, job_id: str, op: ops.ForwardBackward) -> LossResult:
         if self.runs_there(op.loss, op.batch):
@@ -58,7 +65,11 @@ class Dialect(OpHandlers, ABC):
         """The most tokens and rows in one request."""
 
     @abstractmethod
-    async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]: ...
+    async def answer_calls(self, job_id: str, calls: list[OpenCall]) -> None:
+        """In one request."""
+
+    @abstractmethod
+    async def stalled_s(self) -> float: ...
 
     @abstractmethod
     def runs_there(self, loss: Loss, batch: Batch) -> bool: ...

@@ -1,22 +1,66 @@
 """Our own server takes each op as it is, in a chunk group, which it runs exactly once."""
 
 import asyncio
+import math
 from collections.abc import Collection
 from dataclasses import replace
+from functools import partial
+from itertools import islice
+from typing import Any
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.call import Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import JobHandles
 from arctic_core.api.losses import Loss
-from arctic_core.api.results import CheckpointResult, Generation, LossResult, combine_losses
+from arctic_core.api.results import CheckpointResult, LossResult, combine_losses
 from arctic_core.api.samples import Columns
-from arctic_core.api.sampling_params import SequenceRequest
+from arctic_core.errors import BackendError
 from arctic_core.ops import definitions as ops
 from arctic_core.plugins import losses
 from arctic_core.transports.http.dialect import Dialect
+from arctic_core.transports.http.gathering import WINDOW_S, OpenCall
 from arctic_core.transports.http.job.remote_job import RemoteJob
 from arctic_core.wire import native
+
+
+async def _envelope(job_id: str, op: ops.Operation[Any]) -> dict[str, Any]:
+    packed = await asyncio.to_thread(native.pack_body, op) if op.body else {}
+    return {"op": op.name, "sub_job_id": job_id, "body": packed}
+
+
+class _Answers:
+    """The calls of one request. The server answers each as it ends, and stops one that is cancelled."""
+
+    def __init__(self, job: RemoteJob, calls: list[OpenCall]) -> None:
+        self._job, self._calls = job, calls
+        self._cancelled: list[int] = []
+
+    def submitted(self, request_id: str) -> None:
+        for index, call in enumerate(self._calls):
+            call.replies.add_done_callback(partial(self._note_end, request_id, index))
+
+    def _note_end(self, request_id: str, index: int, replies: asyncio.Future[Any]) -> None:
+        if replies.cancelled():
+            if not self._cancelled:
+                asyncio.get_running_loop().call_later(WINDOW_S, self._stop_cancelled, request_id)
+            self._cancelled.append(index)
+
+    def _stop_cancelled(self, request_id: str) -> None:
+        cancelled, self._cancelled = self._cancelled, []
+        self._job.cancel_calls(request_id, cancelled)
+
+    def received(self, frame: Any) -> None:
+        replies = iter(native.unpack_result(ops.Op.GENERATE, frame["value"]))
+        for index in frame["answered"]:
+            own = list(islice(replies, len(self._calls[index].sequences)))
+            if not self._calls[index].replies.done():
+                self._calls[index].replies.set_result(own)
+        for index, failure in frame["failed"]:
+            if not self._calls[index].replies.done():
+                said = failure["error"]
+                error = self._job.rest.typed_error(failure, said) or BackendError(self._job.rest.clean(said))
+                self._calls[index].replies.set_exception(error)
 
 
 class NativeDialect(Dialect):
@@ -29,21 +73,20 @@ class NativeDialect(Dialect):
         self._server_losses = {loss for name, loss in losses().items() if name in known}
 
     async def _run(self, job_id: str, op: ops.Operation[Reply]) -> Reply:
-        packed = await asyncio.to_thread(native.pack_body, op) if op.body else {}
-        result = await self.job.run_frame(
-            "/arctic",
-            {"op": op.name, "sub_job_id": job_id, "body": packed},
-            "arctic",
-            op.name,
-            is_generation=isinstance(op, ops.Generate),
-        )
+        result = await self.job.run_frame("/arctic", await _envelope(job_id, op), "arctic", op.name)
         reply: Reply = native.unpack_result(op.name, result["value"])
         return reply
 
     step = discard_gradients = sync_weights = weight_norm = empty_cache = sleep = wake = _run
 
-    async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
-        return await self._run(job_id, ops.Generate(sequences))
+    async def answer_calls(self, job_id: str, calls: list[OpenCall]) -> None:
+        request = await _envelope(job_id, ops.Generate([row for call in calls for row in call.sequences]))
+        request["call_sizes"] = [len(call.sequences) for call in calls]
+        answers = _Answers(self.job, calls)
+        await self.job.run_frame("/arctic", request, "arctic", None, is_generation=True, listener=answers)
+
+    async def stalled_s(self) -> float:
+        return float((await self.job.call("GET", "/progress")).get("stalled_s", math.inf))
 
     async def forward(self, job_id: str, op: ops.Forward) -> Columns:
         parts = op.batch.parts(*self.generate_limits, padded=False)

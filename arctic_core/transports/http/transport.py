@@ -234,6 +234,12 @@ class HttpTransport(Transport):
         assert self._dialect is not None
         return await self._dialect.send(request)
 
+    async def stalled_s(self, job_id: str) -> float:
+        if job_id in self._routes:
+            return await self._routes[job_id].stalled_s(job_id)
+        assert self._dialect is not None
+        return await self._dialect.stalled_s()
+
     async def close(self) -> None:
         if self._keeping_alive is not None:
             self._keeping_alive.cancel()

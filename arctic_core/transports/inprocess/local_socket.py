@@ -11,12 +11,13 @@ import shutil
 import struct
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from arctic_core.errors import ArcticError, BackendError, portable
 from arctic_core.ops.definitions import Request
 
-HEADER = struct.Struct("<QQ")  # message number, size
+HEADER = struct.Struct("<QQ")  # message number, and size; a size of 0 cancels that message
 
 
 def _write(writer: asyncio.StreamWriter, number: int, message: object) -> None:
@@ -33,7 +34,7 @@ async def _messages(reader: asyncio.StreamReader) -> AsyncIterator[tuple[int, by
 
 
 class SocketServer:
-    def __init__(self, path: str, handle: Callable[[Request], Awaitable[Any]]) -> None:
+    def __init__(self, path: str, handle: Callable[[str, Request | None], Awaitable[Any]]) -> None:
         self.path = path
         self._handle = handle
         self._listening: asyncio.Task[asyncio.Server] | None = None
@@ -47,19 +48,21 @@ class SocketServer:
 
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._connections.add(writer)
-        answering: set[asyncio.Task[None]] = set()
+        answering: dict[int, asyncio.Task[None]] = {}
         async for number, payload in _messages(reader):
-            task = asyncio.create_task(self._answer(writer, number, payload))
-            answering.add(task)
-            task.add_done_callback(answering.discard)
-        for task in answering:
+            if payload:
+                answering[number] = asyncio.create_task(self._answer(writer, number, payload))
+                answering[number].add_done_callback(partial(answering.pop, number))
+            elif number in answering:
+                answering[number].cancel()
+        for task in answering.values():
             task.cancel()
         self._connections.discard(writer)
         writer.close()
 
     async def _answer(self, writer: asyncio.StreamWriter, number: int, payload: bytes) -> None:
         try:
-            _write(writer, number, await self._handle(pickle.loads(payload)))
+            _write(writer, number, await self._handle(*pickle.loads(payload)))
         except Exception as error:
             _write(writer, number, portable(error))
 
@@ -96,17 +99,21 @@ class SocketClient:
             if (reply := self._replies.get(number)) is not None:
                 reply.set_result(payload)
 
-    async def send(self, request: Request) -> Any:
+    async def send(self, job_id: str, request: Request | None) -> Any:
         number = next(self._numbers)
         reply = self._replies[number] = asyncio.get_running_loop().create_future()
         try:
-            _write(self._writer, number, request)
+            _write(self._writer, number, (job_id, request))
             either: list[asyncio.Future[Any]] = [reply, self._receiving]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:
+            if not self._writer.is_closing():
+                self._writer.write(HEADER.pack(number, 0))
+            raise
         finally:
             del self._replies[number]
         if not reply.done():
-            raise BackendError(f"Job {request.job_id} is gone: the client that created it has ended.")
+            raise BackendError(f"Job {job_id} is gone: the client that created it has ended.")
         result = pickle.loads(reply.result())
         if isinstance(result, ArcticError):
             raise result

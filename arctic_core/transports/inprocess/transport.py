@@ -38,7 +38,9 @@ class InProcessTransport(OnPremTransport):
         self._engine = await asyncio.to_thread(importlib.import_module, "arctic_core.engine.runner")
         # A socket's path is limited to about 100 bytes, which a custom temporary folder can exceed.
         parent = min(tempfile.gettempdir(), "/tmp", key=len)
-        self._server = SocketServer(os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self.send)
+        self._server = SocketServer(
+            os.path.join(parent, f"arctic-{os.urandom(8).hex()}", "jobs"), self._answer
+        )
         return {"socket": self._server.path}
 
     async def _start(self, job: str) -> None:
@@ -56,9 +58,9 @@ class InProcessTransport(OnPremTransport):
     async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
         return await asyncio.wrap_future(self._running[job].call(call))
 
-    async def _transfer_weights(self) -> int:
+    async def _transfer_weights(self, *, in_flight: bool = False) -> int:
         return await DirectTransfer().run(
-            partial(self._call, Role.TRAINING), partial(self._call, Role.SAMPLING)
+            partial(self._call, Role.TRAINING), partial(self._call, Role.SAMPLING), in_flight=in_flight
         )
 
     async def allow_attach(self) -> None:
@@ -69,7 +71,18 @@ class InProcessTransport(OnPremTransport):
         self._owner = await SocketClient.connect(self._address(state, "socket"))
 
     async def send(self, request: Request) -> Any:
-        return await (super().send(request) if self._owner is None else self._owner.send(request))
+        return await (
+            super().send(request) if self._owner is None else self._owner.send(request.job_id, request)
+        )
+
+    async def stalled_s(self, job_id: str) -> float:
+        return float(
+            self._engine.stalled_s() if self._owner is None else await self._owner.send(job_id, None)
+        )
+
+    async def _answer(self, job_id: str, request: Request | None) -> Any:
+        """For an attached client, which sends no request when it asks about progress."""
+        return await (self.stalled_s(job_id) if request is None else self.send(request))
 
     async def close(self) -> None:
         for connection in (self._server, self._owner):

@@ -1,7 +1,7 @@
 """How a job's rank 0 divides a call among the job's workers, and joins their replies."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import Any
 
 from arctic_core.api.call import Call, Reply
@@ -20,17 +20,27 @@ def outcome(result: Any) -> Any:
     return result
 
 
-async def reply_of(job: str, rank: int, reference: Any) -> Any:
+async def reply_of(job: str, rank: int, reference: Any, *, cancellable: bool = False) -> Any:
+    """Only a generation is `cancellable`: ranks that stopped a collective op apart would hang each other."""
+    import ray
     from ray.exceptions import RayActorError
 
     try:
         return await reference
+    except asyncio.CancelledError:
+        if cancellable and ray.is_initialized():
+            ray.cancel(reference)
+        raise
     except RayActorError as error:
         raise WorkerDiedError(
             f"The {job} job is gone: its worker of rank {rank} died, or its owner ended. Create a new "
             f"client and load a checkpoint. Ray said: {error}",
             job,
         ) from None
+
+
+async def _raising(reply: Awaitable[Any]) -> Any:
+    return outcome(await reply)
 
 
 async def all_replies(replies: Sequence[Any]) -> list[Any]:
@@ -52,13 +62,13 @@ class Group:
         async with self._lock:
             return await self._divide(call)
 
-    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any]) -> int:
+    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any], in_flight: bool) -> int:
         async def ask_sampler(call: Call[Any, Reply]) -> Reply:
             reply: Reply = outcome(await reply_of(Role.SAMPLING, 0, sampler.call.remote(call)))
             return reply
 
         async with self._lock:  # throughout, so that no other client's step comes between
-            return await transfer.run(self._divide, ask_sampler)
+            return await transfer.run(self._divide, ask_sampler, in_flight=in_flight)
 
     async def _divide(self, call: Call[Any, Reply]) -> Reply:
         parts, join = call.split(len(self._workers)) if self._workers[1:] else ([call], call.join)
@@ -67,7 +77,10 @@ class Group:
     def _ask(self, rank: int, call: Call[Any, Any]) -> asyncio.Future[Any]:
         if rank == 0:
             return asyncio.create_task(self._own.work(call))
-        return asyncio.ensure_future(reply_of(self._job, rank, self._workers[rank].work.remote(call)))
+        reference = self._workers[rank].work.remote(call)
+        return asyncio.ensure_future(
+            reply_of(self._job, rank, reference, cancellable=isinstance(call, Generate))
+        )
 
 
 class ReplicaGroup(Group):
@@ -100,8 +113,10 @@ class ReplicaGroup(Group):
                 self._ask(rank, Generate([seeded[i] for i in share])) for rank, share in shares.items()
             ]
         try:
-            results = await all_replies(replies)
+            results = await asyncio.gather(*map(_raising, replies))
         finally:
+            for reply in replies:  # once one has failed, nobody wants the others
+                reply.cancel()
             for key, cost in costs.items():
                 home = self._homes[key]
                 home[1] -= 1

@@ -10,7 +10,7 @@ from functools import cache
 from queue import SimpleQueue
 from typing import Any
 
-from arctic_core.api.call import Call, Reply
+from arctic_core.api.call import Call, QueuedCall, Reply
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Role, ServerState
 from arctic_core.errors import BackendError, WorkerDiedError
@@ -162,12 +162,14 @@ class RayTransport(OnPremTransport):
             await _on_ray_thread(ray.kill, worker)
 
     async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
-        reply: Reply = await self._reply(job, self._leader(job).call.remote(call))
+        reply: Reply = await self._reply(
+            job, self._leader(job).call.remote(call), isinstance(call, QueuedCall)
+        )
         return reply
 
-    async def _reply(self, job: str, reference: Any) -> Any:
+    async def _reply(self, job: str, reference: Any, cancellable: bool = False) -> Any:
         try:
-            return outcome(await reply_of(job, 0, reference))
+            return outcome(await reply_of(job, 0, reference, cancellable=cancellable))
         except WorkerDiedError as error:
             # Calls that were under way fail because of this stop, and must still name the first death.
             dead_job = error.args[1]
@@ -180,10 +182,15 @@ class RayTransport(OnPremTransport):
             raise self._deaths[job]
         return self._workers[job][0]
 
-    async def _transfer_weights(self) -> int:
+    async def _transfer_weights(self, *, in_flight: bool = False) -> int:
         trainer, sampler = self._leader(Role.TRAINING), self._leader(Role.SAMPLING)
         transfer = BucketTransfer(self._workers[Role.TRAINING])
-        return int(await self._reply(Role.TRAINING, trainer.sync_to.remote(sampler, transfer)))
+        return int(await self._reply(Role.TRAINING, trainer.sync_to.remote(sampler, transfer, in_flight)))
+
+    async def stalled_s(self, job_id: str) -> float:
+        """Of any job's workers, because a sync waits for the sampler."""
+        asked = [worker.stalled_s.remote() for workers in self._workers.values() for worker in workers]
+        return float(min(await asyncio.gather(*asked)))
 
     async def attach(self, state: ServerState) -> None:
         await self._connect(self._address(state, "ray"))

@@ -82,8 +82,13 @@ class RayWorker:
         """A call on the whole job."""
         return await _returning_errors(self._group.call(call))
 
-    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any]) -> Any:
-        return await _returning_errors(self._group.sync_to(sampler, transfer))
+    async def sync_to(self, sampler: Any, transfer: WeightTransfer[Any], in_flight: bool) -> Any:
+        return await _returning_errors(self._group.sync_to(sampler, transfer, in_flight))
+
+    async def stalled_s(self) -> float:
+        from arctic_core.engine.runner import stalled_s
+
+        return stalled_s()
 
     async def work(self, call: Call[Any, Any]) -> Any:
         """This worker's part of one."""

@@ -15,10 +15,10 @@ from arctic_core import (
     CrossEntropyLoss,
     DeadlineError,
     LossError,
-    Op,
     StateError,
     create_arctic_rl_client,
 )
+from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.transports.inprocess.transport import InProcessTransport
 from tests.support import reference
 
@@ -51,21 +51,21 @@ def test_ops_take_effect_in_the_order_submitted(make_client):
     assert [future.result()[0].weight_version for future in generations] == [0, 0, 1, 1, 2, 2]
 
 
-def test_generate_calls_that_arrive_together_are_sent_together(client, monkeypatch):
-    sent, real = [], InProcessTransport.send
-
-    async def recording(self, request):
-        sent.append(request.op)
-        return await real(self, request)
-
-    monkeypatch.setattr(InProcessTransport, "send", recording)
+def test_generate_calls_that_arrive_together_are_prefilled_together(client, monkeypatch):
+    passes, real = [], CausalLM.packed_hidden_states
+    monkeypatch.setattr("arctic_core.engine.runner.GATHER_WINDOW_S", 0.2)
+    monkeypatch.setattr(
+        CausalLM, "packed_hidden_states", lambda *given: passes.append(len(given[1])) or real(*given)
+    )
     release = threading.Event()
     client.fwd_bwd(reference.grouped_samples(), lambda _, rows: rows[0].sum() * release.wait(30))
     client.sync_weights()  # holds back the calls below, however slowly this thread makes them
-    futures = [client.generate([[4]], {"max_tokens": length, "ignore_eos": True}) for length in range(1, 40)]
+    futures = [
+        client.generate([[length]], {"max_tokens": length, "ignore_eos": True}) for length in range(1, 40)
+    ]
     release.set()
     assert [len(future.result()[0].token_ids) for future in futures] == list(range(1, 40))
-    assert sent.count(Op.GENERATE) == 1
+    assert 39 in passes
     assert client.generate([]).result() == []
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from arctic_core import ConfigError, UnsupportedError
+from arctic_core import ArcticRLClient, ConfigError, UnsupportedError
 from arctic_core.cli.recipes import load_recipe
 from tests.support import reference
 from tests.support.tiny_models import EOS
@@ -178,11 +178,18 @@ def test_lora_learns(backend, train, cortex_server, quick_polls, tmp_path):
     assert (export / "adapter_config.json").exists() if backend == "cortex" else reference.load(export)
 
 
-def test_the_fully_async_trainer_runs_and_resumes(train):
+def test_the_fully_async_trainer_runs_and_resumes(train, monkeypatch):
+    asked, real = set(), ArcticRLClient.sync_weights
+    monkeypatch.setattr(
+        ArcticRLClient,
+        "sync_weights",
+        lambda self, in_flight: asked.add(in_flight) or real(self, in_flight=in_flight),
+    )
     common = "trainer.fully_async.enabled=true", "trainer.fully_async.num_parallel_generation_workers=8"
     logs, _ = train(*common, "trainer.epochs=2")
     assert all(logs[step]["policy/grad_norm"] > 0 for step in (1, 2, 3, 4))
     assert sorted(train(*common, "trainer.epochs=3")[0]) == [5, 6]
+    assert asked == {True}
 
 
 def test_another_reference_model_and_attention_only_lora(train, tiny_model, tmp_path):

@@ -3,8 +3,10 @@
 import asyncio
 import base64
 import math
+import time
 from contextlib import suppress
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -36,8 +38,9 @@ from arctic_core.errors import (
 from arctic_core.ops import definitions as ops
 from arctic_core.transports.http.connection.rest import LostReplyError, RefusedError
 from arctic_core.transports.http.cortex import payloads
-from arctic_core.transports.http.cortex.gathering import Gatherer
 from arctic_core.transports.http.dialect import Dialect
+from arctic_core.transports.http.gathering import OpenCall
+from arctic_core.transports.http.job import polling
 from arctic_core.transports.http.job.remote_job import RESPONSE_OPTIONS, RemoteJob, WorkFailedError
 from arctic_core.wire import frames
 
@@ -47,6 +50,9 @@ MAX_FORWARD_CELLS, MAX_BACKWARD_CELLS = 1 << 18, 1 << 23
 # Log-probs from a sampler come as JSON of about 70 bytes a token, in a header of at most 64 MiB.
 MAX_SAMPLER_TOKENS, MAX_ROWS = 1 << 19, 1 << 14
 MAX_STEP_ATTEMPTS = 5
+# Each open request needs polls of its own. Beyond a few, a call waits for company for a share of the time
+# that one poll of each takes. Open requests then grow only with the root of the time that calls keep coming.
+FEW_REQUESTS, WAIT_SHARE = 8, 0.25
 WITHOUT_OPTIMIZER = "To load with a fresh optimizer, set cortex.training_config.load_optimizer_states=false."
 
 _FILLER = Sample([0, 0], weights=[0, 0])
@@ -82,7 +88,7 @@ class CortexDialect(Dialect):
         self._has_gradient = False
         self._step_may_be_pending = False
         self._count_is_confirmed = False
-        self._gatherer = Gatherer(self.generate_in_parts)
+        self._answered_at = -math.inf
 
     @property
     def generate_limits(self) -> tuple[int, int]:
@@ -93,8 +99,24 @@ class CortexDialect(Dialect):
             "/generate", payload, "generate", job_id, {"sub_job_id": job_id}, is_generation=is_generation
         )
 
-    async def generate(self, job_id: str, op: ops.Generate) -> list[Generation]:
-        return await self._gatherer.generate(job_id, op.sequences)
+    def kind_of_call(self, op: ops.Generate) -> int:
+        """A request comes back whole, so calls whose limits are four times apart do not share one."""
+        return max(row.max_tokens for row in op.sequences).bit_length() // 2
+
+    def gathering_s(self, num_open_requests: int) -> float:
+        return max(0, num_open_requests - FEW_REQUESTS) * polling.MIN_INTERVAL_S * WAIT_SHARE
+
+    async def answer_calls(self, job_id: str, calls: list[OpenCall]) -> None:
+        replies = iter(await self.generate_part(job_id, [row for call in calls for row in call.sequences]))
+        self._answered_at = time.monotonic()
+        for call in calls:
+            own = list(islice(replies, len(call.sequences)))
+            if not call.replies.done():
+                call.replies.set_result(own)
+
+    async def stalled_s(self) -> float:
+        """The service shows nothing of a request before its end."""
+        return time.monotonic() - self._answered_at
 
     async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
         version = None if self.shared else self.weight_version

@@ -27,7 +27,13 @@ logger = logging.getLogger(__name__)
 
 # What no version of the API offers. The rest is probed.
 NEVER = frozenset(
-    {Feature.ENTROPY, Feature.REFERENCE_TEMPERATURE, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD}
+    {
+        Feature.ENTROPY,
+        Feature.REFERENCE_TEMPERATURE,
+        Feature.STEP_OPTIMIZER,
+        Feature.SCALAR_HEAD,
+        Feature.IN_FLIGHT_SYNC,
+    }
 )
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
 # Far below any real log-prob, so that every token is clipped and has no gradient.

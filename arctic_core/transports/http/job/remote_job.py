@@ -8,7 +8,7 @@ import time
 import uuid
 from collections.abc import Awaitable, Hashable, Mapping
 from contextlib import nullcontext, suppress
-from typing import Any
+from typing import Any, Protocol
 from urllib.parse import quote
 
 from arctic_core.errors import ArcticError, BackendError, StateError, WireError
@@ -68,6 +68,14 @@ def _result(reply: Mapping[str, Any], pieces: list[bytes]) -> Any:
     if isinstance(plain.get("metrics"), dict):
         value["metrics"] = {**(value.get("metrics") or {}), **plain["metrics"]}
     return value
+
+
+class Listener(Protocol):
+    """Takes the result of work on our own server in several frames, each as it is ready."""
+
+    def submitted(self, request_id: str) -> None: ...
+
+    def received(self, frame: Any) -> None: ...
 
 
 class RemoteJob:
@@ -177,6 +185,7 @@ class RemoteJob:
         params: Mapping[str, str] | None = None,
         *,
         is_generation: bool = False,
+        listener: Listener | None = None,
     ) -> Any:
         """A chunk group's id lets the service run it at most once, however often it is sent."""
 
@@ -198,19 +207,55 @@ class RemoteJob:
         try:
             # Generation can be stopped only by its id. Any other op must not be sent once it is abandoned.
             submitted = await (asyncio.shield(submitting) if is_generation else submitting)
+            if listener is not None:
+                return await self._follow(submitted, listener)
             return await self.collect(submitted, kind, is_generation=is_generation)
         except asyncio.CancelledError:
-            self._cancelling.add(task := asyncio.create_task(self._cancel(submitting)))
-            task.add_done_callback(self._cancelling.discard)
+            self._cancel(submitting)
             raise
 
-    async def _cancel(self, submitting: Awaitable[dict[str, Any]]) -> None:
-        with suppress(ArcticError, TimeoutError, RuntimeError):  # the last is from a connection since closed
-            async with asyncio.timeout(CANCEL_TIMEOUT_S):
-                payload = {"request_id": (await submitting).get("request_id")}
-                await self._exchange(
-                    "POST", "/operation", True, body={"operation_type": "cancel-request", "payload": payload}
-                )
+    def cancel_calls(self, request_id: str, calls: list[int]) -> None:
+        submitted = asyncio.get_running_loop().create_future()
+        submitted.set_result({"request_id": request_id})
+        self._cancel(submitted, calls=calls)
+
+    def _cancel(self, submitting: Awaitable[dict[str, Any]], **more: Any) -> None:
+        async def send() -> None:
+            with suppress(ArcticError, TimeoutError, RuntimeError):  # the last is from a closed connection
+                async with asyncio.timeout(CANCEL_TIMEOUT_S):
+                    payload = {"request_id": (await submitting).get("request_id"), **more}
+                    body = {"operation_type": "cancel-request", "payload": payload}
+                    await self._exchange("POST", "/operation", True, body=body)
+
+        self._cancelling.add(task := asyncio.create_task(send()))
+        task.add_done_callback(self._cancelling.discard)
+
+    async def _follow(self, reply: dict[str, Any], listener: Listener) -> None:
+        """The cursor counts the chunks that have arrived, so a lost reply loses none."""
+        listener.submitted(request_id := str(reply["request_id"]))
+        route, cursor = f"/requests/{quote(request_id, safe='')}", 0
+        pieces: list[bytes] = []
+
+        async def has_nothing_new() -> bool:
+            status = await self._exchange("GET", route, True, params={"cursor": cursor, "max_events": 1})
+            return not status.get("events") and state_of(status) not in SUCCEEDED | FAILED
+
+        while True:
+            for chunk in reply.get("chunks", ()):
+                pieces.append(chunk)
+                cursor += 1
+                if (info := chunks.unwrap(chunk, "result_chunk")[0]) and len(pieces) == info.total_chunks:
+                    listener.received(_result({}, pieces))
+                    pieces = []
+            if not reply.get("next_cursor"):
+                if state_of(reply) in SUCCEEDED:
+                    return
+                if state_of(reply) in FAILED:
+                    await self._raise_failure(reply, request_id)
+                await self._watcher.wait(request_id, reply["num_finished"], has_nothing_new)
+            reply = await self._exchange(
+                "GET", route, True, params={"cursor": cursor}, check=_decode_chunk_events
+            )
 
     async def _add_to_gradient(self, pieces: list[list[memoryview]]) -> Any:
         self._unsettled[key := id(pieces)] = pieces
@@ -252,10 +297,6 @@ class RemoteJob:
         reply, pieces, cursor = submitted, list(submitted.get("chunks", ())), None
         started, missed_s, polled_s = time.monotonic(), 0.0, 0.0
 
-        async def is_running() -> bool:
-            status = await self._exchange("GET", route, True, params={"max_events": 1})
-            return state_of(status) not in SUCCEEDED | FAILED
-
         while reply.get("next_cursor") or not (
             state_of(reply) in SUCCEEDED and (self.extended or reply is not submitted)
         ):
@@ -268,9 +309,7 @@ class RemoteJob:
                 if time.monotonic() - max(started, self._checked_at) > JOB_CHECK_INTERVAL_S:
                     self._checked_at = time.monotonic()
                     await self.describe()
-            elif is_generation:
-                await self._watcher.wait(request_id, reply["num_finished"], is_running)
-            params = {**({} if is_generation else self._long_poll), **({"cursor": cursor} if cursor else {})}
+            params = {**self._long_poll, **({"cursor": cursor} if cursor else {})}
             reply = await self._exchange(
                 "GET", route, is_generation, params=params, check=_decode_chunk_events
             )

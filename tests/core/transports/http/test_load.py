@@ -3,6 +3,7 @@
 import gc
 import json
 import logging
+import math
 import socket
 import ssl
 import struct
@@ -31,8 +32,9 @@ from arctic_core.engine.checkpoint import export
 from arctic_core.engine.runner import compute_thread
 from arctic_core.futures import spawn
 from arctic_core.server import incoming, request_table, storage
+from arctic_core.transports.http import gathering
 from arctic_core.transports.http.connection import rest, retries
-from arctic_core.transports.http.cortex import gathering
+from arctic_core.transports.http.cortex import dialect
 from arctic_core.wire import frames, native
 from tests.core.server.test_server import path_of
 from tests.core.transports.http.test_faults import is_step, once
@@ -223,7 +225,8 @@ def test_shutdown_frees_the_weights_without_the_cycle_collector(client):
         gc.enable()
 
 
-def test_a_generate_past_its_deadline_stops_on_the_server(server, make_client):
+def test_a_generate_past_its_deadline_stops_on_the_server(server, make_client, monkeypatch):
+    monkeypatch.setattr("arctic_core.engine.runner.stalled_s", lambda: math.inf)
     remote = make_client(**server.settings())
     job, engine = job_of(server, remote), job_of(server, remote).target("training").engine
     remote._transport.config = remote.config.replace(request_timeout_s=0.5)
@@ -302,16 +305,15 @@ def test_the_servers_own_fault_is_a_500_with_a_traceback(own_server, make_client
 def test_open_calls_share_their_polls_and_each_gets_its_own_reply(server, make_client, monkeypatch):
     open_calls: list[tuple[Future, list]] = []
     with proxying(server.url) as proxy, make_client(**server.settings(proxy.url)) as remote:
-        monkeypatch.setattr(gathering, "FEW_REQUESTS", 0)
-        monkeypatch.setattr(gathering, "WAIT_SHARE", 4)
+        monkeypatch.setattr(dialect, "FEW_REQUESTS", 0)
+        monkeypatch.setattr(dialect, "WAIT_SHARE", 4)
         monkeypatch.setattr(
             sampler.Sampler, "start", lambda _, rows, future: open_calls.append((future, rows))
         )
         calls = []
         for index in range(120):
             calls.append(remote.generate([[4]], {"max_tokens": index + 1}))
-            while remote._dispatcher._open_wave:
-                time.sleep(0.001)
+            time.sleep(3 * gathering.WINDOW_S)  # so that it does not leave with the next
         wait_until(lambda: sum(len(rows) for _, rows in open_calls) == len(calls))
         before = len(proxy.calls)
         remote.fwd_bwd(reference.grouped_samples()).result()
