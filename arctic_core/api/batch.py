@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
-from arctic_core.api.samples import Columns, Floats, Ints, Sample
+from arctic_core.api.samples import Columns, Ints, Sample
 
 
 def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
@@ -117,19 +117,13 @@ class Batch:
             )
             yield part, targets
 
-    def gather(self, names: Iterable[str], parts: Iterable[tuple[Columns, Ints]]) -> Columns:
-        """The whole batch's outputs, from each part's outputs and the numbers of its targets."""
-        whole = {name: np.zeros(self.num_targets, np.float32) for name in names}
-        for outputs, targets in parts:
-            for name, column in whole.items():
-                column[targets] = outputs[name]
-        return whole
-
     def rows(self, flat: NDArray[Any]) -> list[NDArray[Any]]:
         return [flat[start:end] for start, end in pairwise(self.offsets.tolist())]
 
-    def spread(self, per_target: Floats) -> list[Floats]:
+    def spread(self, per_target: NDArray[Any]) -> list[NDArray[Any]]:
         """One array per row, as long as the row, with 0.0 at masked tokens and nowhere else."""
-        flat = np.zeros(len(self.token_ids), np.float32)
-        flat[self.loss_mask] = np.where(per_target == 0, -0.0, per_target)  # unlike padding
+        if per_target.dtype.kind == "f":
+            per_target = np.where(per_target == 0, -0.0, per_target).astype(np.float32)  # unlike padding
+        flat = np.zeros((len(self.token_ids), *per_target.shape[1:]), per_target.dtype)
+        flat[self.loss_mask] = per_target
         return self.rows(flat)

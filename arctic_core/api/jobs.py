@@ -62,16 +62,23 @@ class Feature(StrEnum):
     STEP_OPTIMIZER = auto()
     SCALAR_HEAD = auto()
     IN_FLIGHT_SYNC = auto()
+    PENALTIES = auto()
+    TOP_LOGPROBS = auto()
+    TOP_K_SCORING = auto()
+    REFERENCE_TOP_K = auto()
 
 
 # A backend that says nothing of these might ignore the settings behind them.
 _OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD, Feature.IN_FLIGHT_SYNC}
+_OPT_IN |= {Feature.PENALTIES, Feature.TOP_LOGPROBS, Feature.TOP_K_SCORING, Feature.REFERENCE_TOP_K}
 SAMPLER_FEATURES = {
     Feature.SAMPLING_TEMPERATURE,
     Feature.UNFILTERED_LOGPROBS,
     Feature.FILTERED_LOGPROBS,
     Feature.LORA,
     Feature.IN_FLIGHT_SYNC,
+    Feature.PENALTIES,
+    Feature.TOP_LOGPROBS,
 }
 
 
@@ -90,13 +97,20 @@ _ABILITIES = {
     Feature.STEP_OPTIMIZER: "take a step with other Adam settings than those in config.optimizer",
     Feature.SCALAR_HEAD: "run a model with a value or reward head",
     Feature.IN_FLIGHT_SYNC: "tell which weights drew which tokens after sync_weights(in_flight=True)",
+    Feature.PENALTIES: "sample with presence_penalty, frequency_penalty or logit_bias",
+    Feature.TOP_LOGPROBS: "report the likeliest tokens of a reply (top_logprobs)",
+    Feature.TOP_K_SCORING: "score the likeliest tokens with a trained model",
+    Feature.REFERENCE_TOP_K: "score the likeliest tokens with a frozen model",
 }
 
 
-def scoring_features(temperature: float, *, reference: bool = False, entropy: bool = False) -> set[Feature]:
+def scoring_features(
+    temperature: float, *, reference: bool = False, entropy: bool = False, top_k: int = 0
+) -> set[Feature]:
     wanted = {
         Feature.SCORING: not reference,
         Feature.ENTROPY: entropy,
+        Feature.REFERENCE_TOP_K if reference else Feature.TOP_K_SCORING: top_k > 0,
         Feature.REFERENCE_TEMPERATURE if reference else Feature.TRAINING_TEMPERATURE: temperature != 1,
     }
     return {feature for feature, needed in wanted.items() if needed}

@@ -1,11 +1,17 @@
 """What a forward pass can return. Entry `i` of every output is about token `i`."""
 
 from collections.abc import Iterable
+from numbers import Integral
 from typing import Literal, NamedTuple
+
+import numpy as np
 
 from arctic_core.errors import InputError
 
 HeadName = Literal["lm", "value", "reward"]
+# With `top_k`, a language model also gives these, each with that many entries per token, likeliest first.
+TOP_K_OUTPUTS = {"top_token_ids": np.int64, "top_logprobs": np.float32}
+MAX_TOP_K = 256
 
 
 class Head(NamedTuple):
@@ -29,3 +35,10 @@ def checked_outputs(names: Iterable[str], head: HeadName) -> tuple[str, ...]:
             f"The outputs {list(chosen)} are needed, and a model with head={head!r} has {list(offered)}."
         )
     return chosen
+
+
+def checked_top_k(name: str, top_k: int, vocab_size: int) -> int:
+    limit = min(MAX_TOP_K, vocab_size)
+    if not isinstance(top_k, Integral) or not 0 <= top_k <= limit:
+        raise InputError(f"{name}={top_k!r} must be a whole number from 0 to {limit}.")
+    return int(top_k)

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from numpy.typing import NDArray
 
 from arctic_core.api.losses import COUNTS, is_loss_metric
 from arctic_core.api.samples import Floats
@@ -21,6 +23,8 @@ class Generation:
     """The optimizer steps behind the weights that drew these tokens. None where the backend cannot tell."""
     weight_versions: list[int] | None = None
     """The same for each token, where a sync came during the reply. `weight_version` is then the oldest."""
+    top_logprobs: list[dict[int, float]] | None = None
+    """If asked for: at each token, the likeliest that could have been drawn, likeliest first."""
 
     def __post_init__(self) -> None:
         if 0 in self.logprobs:  # a certain token's is -0.0, which a loss can tell from padding
@@ -29,7 +33,7 @@ class Generation:
 
 @dataclass(frozen=True)
 class ForwardResult:
-    outputs: dict[str, list[Floats]]
+    outputs: dict[str, list[NDArray[Any]]]
     """For each output, an array per sample, which is 0 where the sample is masked."""
 
     @property

@@ -19,12 +19,22 @@ from pydantic import (
 )
 
 from arctic_core.api.jobs import Capabilities, Feature
+from arctic_core.api.outputs import checked_top_k
 from arctic_core.api.row_keys import row_digest
 from arctic_core.api.samples import Ints, as_token_ids, check_tokens
 from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
 
 MAX_SAMPLES_PER_PROMPT = 65536
+
+
+# The ranges of OpenAI's API, which vLLM also keeps.
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+
+
+def _as_pairs(value: Any) -> Any:
+    return tuple(value.items()) if isinstance(value, Mapping) else () if value is None else value
 
 
 def _as_sequence(value: Any) -> Any:
@@ -44,6 +54,11 @@ class SamplingParams(Settings):
     top_k: Annotated[int, Field(ge=-1)] = -1
     min_p: Annotated[float, Field(ge=0, le=1)] = 0.0
     repetition_penalty: PositiveFloat = 1.0
+    presence_penalty: Penalty = 0.0
+    frequency_penalty: Penalty = 0.0
+    logit_bias: Annotated[tuple[tuple[int, Bias], ...], BeforeValidator(_as_pairs)] = ()
+    """Given as a mapping of token ids, and kept as pairs so that equal parameters hash alike."""
+    top_logprobs: NonNegativeInt = 0
     stop: Annotated[tuple[Annotated[str, Field(min_length=1)], ...], BeforeValidator(_as_sequence)] = ()
     stop_token_ids: Annotated[tuple[int, ...], BeforeValidator(_as_sequence)] = ()
     ignore_eos: bool = False
@@ -63,16 +78,22 @@ class SamplingParams(Settings):
         if problem["loc"] == ("logprobs",):
             return (
                 f"logprobs={problem['input']!r} is not a setting: every reply has its own tokens' log-probs, "
-                "and no others are available. Leave it out."
+                "and top_logprobs adds those of the likeliest tokens. Leave it out."
             )
         return super()._explain(problem)
+
+    @property
+    def has_additive_terms(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.logit_bias)
 
     @property
     def features(self) -> set[Feature]:
         """What a backend needs in order to report these log-probs."""
         needed = {Feature.SAMPLING_TEMPERATURE} if self.temperature not in (0, 1) else set()
+        needed |= {Feature.PENALTIES} if self.has_additive_terms else set()
+        needed |= {Feature.TOP_LOGPROBS} if self.top_logprobs else set()
         truncated = self.temperature and (self.top_p < 1 or self.top_k > 0 or self.min_p)
-        if truncated or self.min_tokens or self.repetition_penalty != 1:
+        if truncated or self.min_tokens or self.repetition_penalty != 1 or self.has_additive_terms:
             processed = self.logprobs_mode == "processed"
             needed.add(Feature.FILTERED_LOGPROBS if processed else Feature.UNFILTERED_LOGPROBS)
         return needed
@@ -86,6 +107,11 @@ class SequenceRequest:
     params: SamplingParams
     max_tokens: int
     seed: int | None
+
+    @property
+    def size(self) -> int:
+        """The most tokens that go or come back for it, for the limits on a request."""
+        return len(self.prompt) + self.max_tokens * (1 + self.params.top_logprobs)
 
 
 def derive_seed(*parts: int | str) -> int:
@@ -101,8 +127,10 @@ def sequence_requests(
         raise InputError(f"prompts must be a list of token-id lists, got {prompts!r:.80}.")
     if params.stop and not capabilities.has_tokenizer:
         raise InputError(f"stop={params.stop} needs a tokenizer, and the model has none. Use stop_token_ids.")
-    if outside := [token for token in params.stop_token_ids if not 0 <= token < capabilities.vocab_size]:
-        raise InputError(f"stop_token_ids {outside} must be from 0 to {capabilities.vocab_size - 1}.")
+    for key, tokens in (("stop_token_ids", params.stop_token_ids), ("logit_bias", dict(params.logit_bias))):
+        if outside := [token for token in tokens if not 0 <= token < capabilities.vocab_size]:
+            raise InputError(f"{key} {outside} must be from 0 to {capabilities.vocab_size - 1}.")
+    checked_top_k("top_logprobs", params.top_logprobs, capabilities.vocab_size)
 
     requests = []
     # Rows with equal parameters are sent and drawn together, so these must not tell them apart.

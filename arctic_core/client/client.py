@@ -86,10 +86,11 @@ class ArcticRLClient(Model):
         *,
         entropy: bool = False,
         outputs: Iterable[str] | None = None,
+        top_k: int = 0,
     ) -> OpFuture[ForwardResult]:
         """Log-probs of the unmasked tokens, under the policy or the frozen reference model."""
         model = self.model("reference" if reference_model else "policy")
-        return Model.fwd_no_grad(model, samples, temperature, entropy=entropy, outputs=outputs)
+        return Model.fwd_no_grad(model, samples, temperature, entropy=entropy, outputs=outputs, top_k=top_k)
 
     def log_probs(
         self, prompts: Iterable[ArrayLike], completions: Iterable[ArrayLike], temperature: float = 1.0

@@ -7,12 +7,14 @@ import uuid
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy as np
+
 from arctic_core.api.batch import Batch
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, scoring_features
 from arctic_core.api.linearize import LossFunction, linearize
 from arctic_core.api.losses import Loss
-from arctic_core.api.outputs import HEADS, checked_outputs
+from arctic_core.api.outputs import HEADS, TOP_K_OUTPUTS, checked_outputs, checked_top_k
 from arctic_core.api.results import CheckpointResult, ForwardResult, LossResult, StepResult
 from arctic_core.api.samples import Sample, checked_learning_rate, checked_samples, checked_temperature
 from arctic_core.client.arguments import PathLike, checked_path, given_outputs
@@ -59,10 +61,14 @@ class Model:
         chosen = list(HEADS[self.config.head].outputs[:1] if names is None else names)
         return checked_outputs(chosen + ["entropy"] * entropy, self.config.head)
 
-    def _features(self, temperature: float, outputs: tuple[str, ...]) -> set[Feature]:
-        if temperature != 1 and self.config.head != "lm":
-            raise InputError(f"A model with head={self.config.head!r} has no temperature. Leave it at 1.")
-        return scoring_features(temperature, reference=not self._is_trained, entropy="entropy" in outputs)
+    def _features(self, temperature: float, outputs: tuple[str, ...], top_k: int = 0) -> set[Feature]:
+        if (temperature != 1 or top_k) and self.config.head != "lm":
+            raise InputError(
+                f"A model with head={self.config.head!r} has no temperature or top_k. Leave them out."
+            )
+        return scoring_features(
+            temperature, reference=not self._is_trained, entropy="entropy" in outputs, top_k=top_k
+        )
 
     def fwd_no_grad(
         self,
@@ -71,19 +77,25 @@ class Model:
         *,
         entropy: bool = False,
         outputs: Iterable[str] | None = None,
+        top_k: int = 0,
     ) -> OpFuture[ForwardResult]:
-        """The `outputs` at the unmasked tokens, by default the head's first. `entropy` adds that one."""
+        """The `outputs` at the unmasked tokens, by default the head's first.
+
+        `entropy` adds that one, and `top_k` adds `top_token_ids` and `top_logprobs`.
+        """
         job_id = self.jobs.require(self._job, f"fwd_no_grad(reference_model={not self._is_trained})")
         batch = Batch.of(checked_samples(samples, self.capabilities))
-        op = ops.Forward(batch, checked_temperature(temperature), self._outputs(outputs, entropy))
-        self.capabilities.require(self._features(op.temperature, op.outputs))
+        top_k = checked_top_k("top_k", top_k, self.capabilities.vocab_size)
+        op = ops.Forward(batch, checked_temperature(temperature), self._outputs(outputs, entropy), top_k)
+        self.capabilities.require(self._features(op.temperature, op.outputs, top_k))
         return self._dispatcher.ordered(lambda: self._forward(job_id, op))
 
     async def _forward(self, job_id: str, op: ops.Forward) -> ForwardResult:
         reply: Any = await self._dispatcher.send(job_id, op)
         # A transport may also answer with a pair of log-probs and entropies.
         columns = dict(zip(HEADS["lm"].outputs, reply, strict=True)) if isinstance(reply, tuple) else reply
-        return ForwardResult({name: op.batch.spread(columns[name]) for name in op.outputs})
+        names = (*op.outputs, *(TOP_K_OUTPUTS if op.top_k else ()))
+        return ForwardResult({name: op.batch.spread(np.asarray(columns[name])) for name in names})
 
     def fwd_bwd(
         self,

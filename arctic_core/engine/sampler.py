@@ -24,7 +24,7 @@ from arctic_core.engine.decoding.plain_decoder import PlainDecoder
 from arctic_core.engine.decoding.prefix_cache import PrefixCache
 from arctic_core.engine.decoding.scheduler import Scheduled, Scheduler
 from arctic_core.engine.decoding.shared_decoder import SharedDecoder
-from arctic_core.engine.decoding.token_sampling import DrawInputs, draw
+from arctic_core.engine.decoding.token_sampling import DrawInputs, draw, reads_every_token
 from arctic_core.engine.devices import explained
 from arctic_core.engine.loaded_model import dtype_name
 from arctic_core.engine.loading.pretrained import eos_token_ids
@@ -51,12 +51,13 @@ class _Sequence(Scheduled):
     index: int
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finished: bool = False
 
     def draw_inputs(self, ahead: int) -> DrawInputs:
-        seen = self.all_token_ids if self.params.repetition_penalty != 1 else None
+        seen = self.all_token_ids if reads_every_token(self.params) else None
         too_short = len(self.token_ids) + ahead < self.params.min_tokens
-        return DrawInputs(self.generator, seen, list(self.end_ids) if too_short else ())
+        return DrawInputs(self.generator, seen, list(self.end_ids) if too_short else (), len(self.prompt))
 
 
 class Sampler(Scorer, SamplerEngine):
@@ -178,8 +179,8 @@ class Sampler(Scorer, SamplerEngine):
         self._scheduler.requeue(sorted(rows, key=lambda row: row.quarantine))
 
     def _burst_length(self, rows: list[_Sequence]) -> int:
-        if not self.model.shares_prompts or any(row.params.repetition_penalty != 1 for row in rows):
-            return 1  # these need each token on the host
+        if not self.model.shares_prompts or any(reads_every_token(row.params) for row in rows):
+            return 1
         return min(
             BURST_TOKENS[self.model.device.type], *(row.max_tokens - len(row.token_ids) for row in rows)
         )
@@ -198,7 +199,10 @@ class Sampler(Scorer, SamplerEngine):
 
     def _draw_alike(self, rows: list[_Sequence], logits: Tensor, ahead: int) -> tuple[Tensor, Tensor]:
         try:
-            return draw(logits, rows[0].params, [row.draw_inputs(ahead) for row in rows])
+            drawn = draw(logits, rows[0].params, [row.draw_inputs(ahead) for row in rows])
+            for row, likeliest in zip(rows, drawn.likeliest or (), strict=False):
+                row.top_logprobs.append(likeliest)
+            return drawn.tokens, drawn.logprobs
         except Exception as error:
             for row in rows:
                 self._fail(row.call, explained(error))
@@ -240,6 +244,7 @@ class Sampler(Scorer, SamplerEngine):
             "stop" if stopped else "length",
             min(versions),
             row.weight_versions if len(versions) > 1 else None,
+            row.top_logprobs or None,
         )
         self._answer_if_done(row.call)
 

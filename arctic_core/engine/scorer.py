@@ -56,15 +56,19 @@ class Scorer(LoadedModel):
         torch.cuda.empty_cache()
 
     @torch.no_grad()
-    def forward(self, batch: Batch, temperature: float, outputs: tuple[str, ...]) -> Columns:
-        scores = torch.zeros(len(outputs), batch.num_targets, device=self.model.device)
+    def forward(self, batch: Batch, temperature: float, outputs: tuple[str, ...], top_k: int = 0) -> Columns:
+        count, device = batch.num_targets, self.model.device
+        scores = {name: torch.zeros(count, device=device) for name in outputs}
+        if top_k:
+            scores["top_logprobs"] = torch.zeros(count, top_k, device=device)
+            scores["top_token_ids"] = torch.zeros(count, top_k, dtype=torch.int64, device=device)
         for _, states, chunks in self._passes(batch):
             for chunk in chunks:
-                scored = self._score(states[chunk.states], chunk, temperature, outputs)
-                scores[:, self.model.on_device(chunk.targets)] = torch.stack(
-                    [scored[name] for name in outputs]
-                )
-        return dict(zip(outputs, scores.cpu().numpy(), strict=True))
+                scored = self._score(states[chunk.states], chunk, temperature, outputs, top_k)
+                targets = self.model.on_device(chunk.targets)
+                for name, column in scores.items():
+                    column[targets] = scored[name]
+        return {name: column.cpu().numpy() for name, column in scores.items()}
 
     @property
     def _shift(self) -> int:
@@ -131,7 +135,7 @@ class Scorer(LoadedModel):
         return hidden.index_select(0, self.model.on_device(needed)), chunks
 
     def _score(
-        self, states: Tensor, chunk: Chunk, temperature: float, outputs: tuple[str, ...]
+        self, states: Tensor, chunk: Chunk, temperature: float, outputs: tuple[str, ...], top_k: int = 0
     ) -> dict[str, Tensor]:
         logits = self.model.logits(states)
         if self.config.head != "lm":
@@ -142,4 +146,7 @@ class Scorer(LoadedModel):
         if "entropy" in outputs:
             finite = distributions.clamp(min=torch.finfo(distributions.dtype).min)  # 0 x -inf is NaN
             scored["entropy"] = -torch.linalg.vecdot(finite.exp(), finite)[chunk.state_of_target]
+        if top_k:
+            values, token_ids = (each[chunk.state_of_target] for each in distributions.topk(top_k))
+            scored |= {"top_logprobs": values, "top_token_ids": token_ids}
         return scored

@@ -63,11 +63,13 @@ class Trainer(Scorer):
         # The client also tracks this, but cannot know of a failure in another attached client.
         self._gradient_is_partial = False
 
-    def forward_without_adapter(self, batch: Batch, temperature: float, outputs: tuple[str, ...]) -> Columns:
+    def forward_without_adapter(
+        self, batch: Batch, temperature: float, outputs: tuple[str, ...], top_k: int
+    ) -> Columns:
         self._is_reference = True
         try:
             with adapter_off(self.model.module):
-                return self.forward(batch, temperature, outputs)
+                return self.forward(batch, temperature, outputs, top_k)
         finally:
             self._is_reference = False
 

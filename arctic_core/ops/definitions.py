@@ -1,16 +1,19 @@
 """Each op, once: its arguments, its reply, what a worker does for it, and how it divides over ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Self, get_args
+
+import numpy as np
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.call import Call, Engine, QueuedCall, Reply
 from arctic_core.api.config import OptimizerConfig
 from arctic_core.api.jobs import Role
 from arctic_core.api.losses import Loss
+from arctic_core.api.outputs import TOP_K_OUTPUTS
 from arctic_core.api.results import (
     CheckpointResult,
     Generation,
@@ -21,7 +24,7 @@ from arctic_core.api.results import (
     combine_losses,
 )
 from arctic_core.api.sampler_engine import SamplerEngine
-from arctic_core.api.samples import Columns
+from arctic_core.api.samples import Columns, Ints
 from arctic_core.api.sampling_params import SequenceRequest
 
 if TYPE_CHECKING:
@@ -113,20 +116,31 @@ class Forward(WorkerOp["Scorer", Columns]):
     batch: Batch
     temperature: float
     outputs: tuple[str, ...]
+    top_k: int = 0
 
     @property
     def body(self) -> dict[str, Any]:
         return super().body | {"entropy": "entropy" in self.outputs}
 
     def run(self, engine: "Scorer") -> Columns:
-        return engine.forward(self.batch, self.temperature, self.outputs)
+        return engine.forward(self.batch, self.temperature, self.outputs, self.top_k)
 
     def split(self, num_ranks: int) -> tuple[Sequence[Self], Callable[[list[Columns]], Columns]]:
         parts, targets = zip(*self.batch.divide(num_ranks), strict=True)
-        return (
-            [replace(self, batch=part) for part in parts],
-            lambda replies: self.batch.gather(self.outputs, zip(replies, targets, strict=True)),
+        return [replace(self, batch=part) for part in parts], lambda replies: self.gather(
+            zip(replies, targets, strict=True)
         )
+
+    def gather(self, parts: Iterable[tuple[Columns, Ints]]) -> Columns:
+        """The whole batch's outputs, from each part's outputs and the numbers of its targets."""
+        count = self.batch.num_targets
+        whole: Columns = {name: np.zeros(count, np.float32) for name in self.outputs}
+        if self.top_k:
+            whole |= {name: np.zeros((count, self.top_k), dtype) for name, dtype in TOP_K_OUTPUTS.items()}
+        for outputs, targets in parts:
+            for name, column in whole.items():
+                column[targets] = outputs[name]
+        return whole
 
 
 @dataclass(frozen=True)

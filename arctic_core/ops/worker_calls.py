@@ -27,7 +27,7 @@ class GetCapabilities(Call["Scorer | SamplerEngine", Capabilities]):
 class ForwardWithoutAdapter(Forward):
     def run(self, engine: Any) -> Columns:
         trainer: Trainer = engine
-        return trainer.forward_without_adapter(self.batch, self.temperature, self.outputs)
+        return trainer.forward_without_adapter(self.batch, self.temperature, self.outputs, self.top_k)
 
 
 @dataclass(frozen=True)

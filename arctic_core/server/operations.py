@@ -105,7 +105,14 @@ async def arctic(job: Job, payload: Mapping[str, Any], _: str | None) -> Run:
     if isinstance(operation, ops.Forward | ops.ForwardBackward):
         wanted = operation.outputs if isinstance(operation, ops.Forward) else operation.loss.required_outputs
         checked_outputs(wanted, target.engine.config.head)
+    if (
+        isinstance(operation, ops.Forward)
+        and operation.batch.num_targets * operation.top_k > native.MAX_REQUEST_TOKENS
+    ):
+        raise InputError(f"A request may ask for {native.MAX_REQUEST_TOKENS} top-k log-probs.")
     if isinstance(operation, ops.Generate):
+        for params in {row.params for row in operation.sequences}:
+            target.capabilities.require(params.features)
         return separate_calls(job, target, operation, payload["call_sizes"])
     if isinstance(operation, ops.SyncWeights) and operation.in_flight:
         target.capabilities.require({Feature.IN_FLIGHT_SYNC})

@@ -142,9 +142,7 @@ class OnPremTransport(Transport):
     async def forward(self, job_id: str, op: ops.Forward) -> Columns:
         if self._job_of(job_id) in self._hosted:
             return await self._on_workers(job_id, op)
-        return await self._call(
-            Role.TRAINING, calls.ForwardWithoutAdapter(op.batch, op.temperature, op.outputs)
-        )
+        return await self._call(Role.TRAINING, calls.ForwardWithoutAdapter(**vars(op)))
 
     async def sync_weights(self, job_id: str, op: ops.SyncWeights) -> SyncResult:
         return SyncResult(await self._transfer_weights(in_flight=op.in_flight))

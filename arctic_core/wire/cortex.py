@@ -9,6 +9,7 @@ SERVER_TOKEN_VARIABLE = "ARCTIC_RL_TOKEN"
 IGNORED_LABEL = -100
 VLLM_KEYS = {"temperature", "top_p", "top_k", "min_p", "repetition_penalty", "min_tokens", "ignore_eos"}
 VLLM_KEYS |= {"stop", "stop_token_ids", "skip_special_tokens", "include_stop_str_in_output"}
+VLLM_PENALTY_KEYS = {"presence_penalty", "frequency_penalty", "logit_bias"}
 # Cortex and verl spell the KL estimators alike. Each has our name too.
 KL_ESTIMATORS: dict[str, Any] = {"kl": "k1", "mse": "k2", "low_var_kl": "k3"}
 KL_ESTIMATORS |= {name: name for name in ("k1", "k2", "k3", "abs")}

@@ -5,7 +5,7 @@ A batch travels ragged, with each shared prefix once and runs of equal values on
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, fields, is_dataclass, replace
-from itertools import chain, groupby
+from itertools import chain, groupby, islice
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from arctic_core.api.batch import Batch, join
 from arctic_core.api.config import OptimizerConfig
 from arctic_core.api.jobs import Capabilities
+from arctic_core.api.outputs import checked_top_k
 from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import (
@@ -170,6 +171,7 @@ def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -
         "loss": lambda _: loss,
         "outputs": lambda value: tuple(map(str, value)),
         "in_flight": bool,
+        "top_k": lambda value: checked_top_k("top_k", value, capabilities.vocab_size),
         "temperature": checked_temperature,
         "learning_rate": checked_learning_rate,
         "optimizer": OptimizerConfig.parse,
@@ -185,14 +187,19 @@ def pack_result(op: Op, result: Any) -> Any:
         return asdict(result) if is_dataclass(OPERATIONS[op].reply_type) else result
     # Text goes as a tensor, because a frame's header has room for far less.
     texts = [(reply.text or "").encode(errors="surrogatepass") for reply in result]
+    tops = [each for reply in result for each in reply.top_logprobs or ()]
     return {
         "token_ids": np.fromiter(chain.from_iterable(reply.token_ids for reply in result), np.int32),
         "logprobs": np.fromiter(chain.from_iterable(reply.logprobs for reply in result), np.float32),
+        "top_sizes": np.fromiter(map(len, tops), np.int32),
+        "top_token_ids": np.fromiter(chain.from_iterable(tops), np.int32),
+        "top_logprobs": np.fromiter(chain.from_iterable(each.values() for each in tops), np.float32),
         "text": np.frombuffer(b"".join(texts), np.uint8),
         "replies": [
             [
                 len(reply.token_ids),
                 None if reply.text is None else len(text),
+                reply.top_logprobs is not None,
                 reply.finish_reason,
                 reply.weight_version,
                 reply.weight_versions
@@ -208,15 +215,24 @@ def unpack_result(op: Op, packed: Any) -> Any:
         kind = OPERATIONS[op].reply_type
         return kind(**packed) if isinstance(kind, type) and is_dataclass(kind) else packed
     token_ids, logprobs, texts = packed["token_ids"], packed["logprobs"], packed["text"].data
+    pairs = zip(packed["top_token_ids"].tolist(), packed["top_logprobs"].tolist(), strict=True)
+    tops = (dict(islice(pairs, size)) for size in packed["top_sizes"].tolist())
     replies, end, text_end = [], 0, 0
-    for length, num_bytes, reason, oldest, runs in packed["replies"]:
+    for length, num_bytes, has_top, reason, oldest, runs in packed["replies"]:
         start, end = end, end + length
         text_start, text_end = text_end, text_end + (num_bytes or 0)
         text = None if num_bytes is None else str(texts[text_start:text_end], "utf-8", "surrogatepass")
+        top = list(islice(tops, length)) if has_top else None
         versions = runs and [version for version, count in runs for _ in range(count)]
         replies.append(
             Generation(
-                token_ids[start:end].tolist(), logprobs[start:end].tolist(), text, reason, oldest, versions
+                token_ids[start:end].tolist(),
+                logprobs[start:end].tolist(),
+                text,
+                reason,
+                oldest,
+                versions,
+                top,
             )
         )
     return replies

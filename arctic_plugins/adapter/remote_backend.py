@@ -41,7 +41,7 @@ def name_ignored(keys: list[str]) -> None:
 def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> ArcticRLClientConfig:
     """`derived` is what the framework's own settings imply."""
     chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTER_KEYS}
-    for key in FRAMEWORK_KEYS:
+    for key in (*FRAMEWORK_KEYS, "models", "head"):
         if key in chosen:
             raise ConfigError(f"remote_backend.{key} would contradict the framework's settings. Set those.")
     if not chosen.get("url") and _is_on_a_cluster():

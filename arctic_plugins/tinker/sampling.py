@@ -7,7 +7,7 @@ from typing import Any
 
 from skyrl.tinker import types
 
-from arctic_core import ArcticRLClient, Sample, UnsupportedError
+from arctic_core import ArcticRLClient, ForwardResult, Sample
 from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.tinker.answers import answer
 from arctic_plugins.tinker.losses import token_ids
@@ -15,13 +15,10 @@ from arctic_plugins.tinker.losses import token_ids
 
 def sample(batch: Any, client_with: Callable[[str | None, str, bool], ArcticRLClient]) -> dict[str, Any]:
     """`client_with` takes a model, its sampler checkpoint, and whether the prompt is to be scored."""
-    groups: defaultdict[tuple[str | None, str, bool], dict[str, range]] = defaultdict(dict)
+    groups: defaultdict[tuple[str | None, str, bool], dict[str, tuple[range, int]]] = defaultdict(dict)
     answers: dict[str, Any] = {}
     for request_id, model_id, start, end, scoring, top_k in batch.request_batch_slices:
-        if top_k:
-            answers[request_id] = answer(_refuse_top_k)
-        else:
-            groups[model_id, batch.all_checkpoint_paths[start], scoring][request_id] = range(start, end)
+        groups[model_id, batch.all_checkpoint_paths[start], scoring][request_id] = range(start, end), top_k
     # All are submitted before any is awaited, so that they are decoded together.
     for (model_id, archive, scoring), requests in groups.items():
         client = answer(partial(client_with, model_id, archive, scoring))
@@ -32,25 +29,32 @@ def sample(batch: Any, client_with: Callable[[str | None, str, bool], ArcticRLCl
     return {request_id: answer(each) if callable(each) else each for request_id, each in answers.items()}
 
 
-def _refuse_top_k() -> None:
-    raise UnsupportedError("topk_prompt_logprobs is not available: only each token's own log-prob is.")
+def _likeliest(scores: ForwardResult, row: int, top_k: int) -> list[list[tuple[int, float]] | None]:
+    columns = (scores.outputs[name][row][1:, :top_k].tolist() for name in ("top_token_ids", "top_logprobs"))
+    return [None, *(list(zip(*pair, strict=True)) for pair in zip(*columns, strict=True))]
 
 
-def _submit(client: ArcticRLClient, batch: Any, requests: dict[str, range], scoring: bool) -> dict[str, Any]:
+def _submit(
+    client: ArcticRLClient, batch: Any, requests: dict[str, tuple[range, int]], scoring: bool
+) -> dict[str, Any]:
     """For each request, its refusal or a function that waits for its output."""
     accepted: list[Sample] = []
+    top_ks = [0]
 
-    def start(indices: range) -> Callable[[], Any]:
+    def start(indices: range, top_k: int) -> Callable[[], Any]:
         prompt, asked = token_ids(batch.all_model_inputs[indices[0]]), batch.all_sampling_params[indices[0]]
         given = asked.model_dump(exclude={"stop_tokens", "stop_strings"})
         given |= {"n": len(indices), "stop": asked.stop_strings, "stop_token_ids": asked.stop_tokens}
         given["skip_special_tokens"] = False  # a stop string may be one, or hold one
         params = vllm_settings.sampling_params(given, client.capabilities.max_seq_len - len(prompt))
+        if top_k:  # which refuses, for this request alone, what the backend cannot give
+            client.fwd_no_grad([], top_k=top_k)
         replies = client.generate([prompt], params)
+        top_ks.append(top_k)
         accepted.append(Sample(prompt))
-        return partial(output, replies, len(accepted) - 1)
+        return partial(output, replies, len(accepted) - 1, top_k)
 
-    def output(replies: Any, row: int) -> Any:
+    def output(replies: Any, row: int, top_k: int) -> Any:
         sequences = [
             types.GeneratedSequence(
                 stop_reason=each.finish_reason, tokens=each.token_ids, logprobs=each.logprobs
@@ -58,8 +62,11 @@ def _submit(client: ArcticRLClient, batch: Any, requests: dict[str, range], scor
             for each in replies.result()
         ]
         prompt_logprobs = scores and [None, *scores.result().logprobs[row][1:].tolist()]
-        return types.SampleOutput(sequences=sequences, prompt_logprobs=prompt_logprobs)
+        likeliest = _likeliest(scores.result(), row, top_k) if scores and top_k else None
+        return types.SampleOutput(
+            sequences=sequences, prompt_logprobs=prompt_logprobs, topk_prompt_logprobs=likeliest
+        )
 
-    started = {request_id: answer(partial(start, indices)) for request_id, indices in requests.items()}
-    scores = client.fwd_no_grad(accepted) if scoring and accepted else None
+    started = {request_id: answer(partial(start, *asked)) for request_id, asked in requests.items()}
+    scores = client.fwd_no_grad(accepted, top_k=max(top_ks)) if scoring and accepted else None
     return started

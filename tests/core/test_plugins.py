@@ -205,7 +205,12 @@ def test_a_sampler_that_raises_fails_its_callers_at_once_and_is_not_used_again(p
 
 def test_a_sampler_speaks_only_for_sampling(parrot, make_client):
     features = make_client(sampler="parrot").capabilities.features
-    assert set(Feature) - features == {Feature.LORA, Feature.IN_FLIGHT_SYNC}
+    assert set(Feature) - features == {
+        Feature.LORA,
+        Feature.IN_FLIGHT_SYNC,
+        Feature.PENALTIES,
+        Feature.TOP_LOGPROBS,
+    }
 
 
 def test_a_transport_with_its_own_send_reads_a_body_and_answers_with_a_pair(register):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,16 +24,30 @@ class DrawInputs:
 
     generator: np.random.Generator
     seen: Ints | None
-    """The tokens under the repetition penalty."""
+    """The prompt and the reply so far, where a penalty needs them."""
     banned: Sequence[int]
+    prompt_length: int = 0
 
 
-def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> tuple[Tensor, Tensor]:
-    """A token and its log-prob for each row, or NaN where none could be drawn. Nothing waits for a GPU."""
+class Drawn(NamedTuple):
+    tokens: Tensor
+    logprobs: Tensor
+    """NaN where no token could be drawn."""
+    likeliest: list[dict[int, float]] | None
+
+
+def reads_every_token(params: SamplingParams) -> bool:
+    """Whether the host must see each draw before the next."""
+    counts_tokens = params.repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+    return bool(counts_tokens or params.top_logprobs)
+
+
+def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> Drawn:
+    """A token for each row. Nothing but `top_logprobs` waits for a GPU."""
     greedy = params.temperature < GREEDY_TEMPERATURE
     temperature = 1.0 if greedy else params.temperature
     tempered = _log_softmax(logits, temperature)
-    penalized = _penalize(logits, params.repetition_penalty, rows)
+    penalized = _penalize(logits, params, rows)
     adjusted = tempered if penalized is logits else _log_softmax(penalized, temperature)
     if greedy:
         tokens = adjusted.argmax(-1, keepdim=True)
@@ -42,22 +57,43 @@ def draw(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> 
         tokens, total = _gumbel_sample(weights, [row.generator for row in rows])
         processed = adjusted.gather(1, tokens) - total.log()
     logprobs = processed if params.logprobs_mode == "processed" else tempered.gather(1, tokens)
-    return tokens[:, 0], logprobs.where(processed.isfinite(), math.nan)[:, 0]
+    likeliest = None
+    if params.top_logprobs:
+        if params.logprobs_mode == "processed":
+            tempered = adjusted if greedy else (adjusted - total.log()).where(weights > 0, -math.inf)
+        likeliest = _likeliest(tempered, params.top_logprobs)
+    return Drawn(tokens[:, 0], logprobs.where(processed.isfinite(), math.nan)[:, 0], likeliest)
+
+
+def _likeliest(logprobs: Tensor, count: int) -> list[dict[int, float]]:
+    values, tokens = (each.tolist() for each in logprobs.topk(count))
+    return [
+        {token: value for token, value in zip(*row, strict=True) if value > -math.inf}
+        for row in zip(tokens, values, strict=True)
+    ]
 
 
 def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-def _penalize(logits: Tensor, penalty: float, rows: Sequence[DrawInputs]) -> Tensor:
-    if not any(row.banned or row.seen is not None for row in rows):
+def _penalize(logits: Tensor, params: SamplingParams, rows: Sequence[DrawInputs]) -> Tensor:
+    """The bias, then the repetition penalty, then the frequency and presence penalties (vLLM's order)."""
+    penalty = params.repetition_penalty
+    if penalty == 1 and not params.has_additive_terms and not any(row.banned for row in rows):
         return logits
     logits = logits.clone()
+    if biases := dict(params.logit_bias):
+        logits[:, to_device(list(biases), logits.device)] += to_device(list(biases.values()), logits.device)
     for scores, row in zip(logits, rows, strict=True):
-        if row.seen is not None:
+        if row.seen is not None and penalty != 1:
             seen = to_device(row.seen, logits.device)
             before = scores[seen]
             scores[seen] = torch.where(before > 0, before / penalty, before * penalty)
+        if row.seen is not None and (params.frequency_penalty or params.presence_penalty):
+            drawn, counts = np.unique(row.seen[row.prompt_length :], return_counts=True)
+            amounts = (counts * params.frequency_penalty + params.presence_penalty).astype(np.float32)
+            scores[to_device(drawn, logits.device)] -= to_device(amounts, logits.device)
         if row.banned:
             scores.index_fill_(0, to_device(list(row.banned), logits.device), -math.inf)
     return logits

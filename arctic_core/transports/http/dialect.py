@@ -12,7 +12,7 @@ from arctic_core.api.losses import Loss
 from arctic_core.api.results import CheckpointResult, Generation, LossResult
 from arctic_core.ops import definitions as ops
 from arctic_core.ops.transport import OpHandlers
-from arctic_core.transports.http.gathering import Gatherer, OpenCall, num_tokens
+from arctic_core.transports.http.gathering import Gatherer, OpenCall
 from arctic_core.transports.http.job.remote_checkpoints import RemoteCheckpoints
 from arctic_core.transports.http.job.remote_job import RemoteJob
 
@@ -26,7 +26,7 @@ class Dialect(OpHandlers, ABC):
         self._gatherer = Gatherer(self)
 
     async def generate(self, job_id: str, op: ops.Generate) -> list[Generation]:
-        runs = split_by_budget(list(map(num_tokens, op.sequences)), *self.generate_limits)
+        runs = split_by_budget([row.size for row in op.sequences], *self.generate_limits)
         parts = [self._gatherer.add(job_id, self.kind_of_call(op), op.sequences[run]) for run in runs]
         try:
             return [reply for part in await asyncio.gather(*parts) for reply in part]

@@ -19,10 +19,6 @@ class OpenCall:
     replies: asyncio.Future[list[Generation]]
 
 
-def num_tokens(sequence: SequenceRequest) -> int:
-    return len(sequence.prompt) + sequence.max_tokens
-
-
 class Sender(Protocol):
     @property
     def generate_limits(self) -> tuple[int, int]: ...
@@ -63,7 +59,7 @@ class Gatherer:
         max_tokens, max_rows = self._sender.generate_limits
         # A row counts as at least its share of the limit on tokens, so one budget keeps both limits.
         least = -(-max_tokens // max_rows)
-        sizes = [sum(max(least, num_tokens(row)) for row in call.sequences) for call in calls]
+        sizes = [sum(max(least, row.size) for row in call.sequences) for call in calls]
         for run in split_by_budget(sizes, max_tokens, max_rows):
             self._send(job_id, calls[run])
 

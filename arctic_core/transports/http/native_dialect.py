@@ -89,9 +89,10 @@ class NativeDialect(Dialect):
         return float((await self.job.call("GET", "/progress")).get("stalled_s", math.inf))
 
     async def forward(self, job_id: str, op: ops.Forward) -> Columns:
-        parts = op.batch.parts(*self.generate_limits, padded=False)
+        max_tokens, max_rows = self.generate_limits
+        parts = op.batch.parts(max_tokens // (1 + op.top_k), max_rows, padded=False)
         scored = [(await self._run(job_id, replace(op, batch=part)), targets) for part, targets in parts]
-        return op.batch.gather(op.outputs, scored)
+        return op.gather(scored)
 
     def runs_there(self, loss: Loss, batch: Batch) -> bool:
         return type(loss) in self._server_losses

@@ -139,7 +139,7 @@ FAULTS = {
     "temperature": (
         Scorer,
         "_score",
-        lambda real, self, states, chunk, _, entropy: real(self, states, chunk, 1.0, entropy),
+        lambda real, self, states, chunk, _, *rest: real(self, states, chunk, 1.0, *rest),
     ),
     "temperature in the sampler": (token_sampling, "_log_softmax", lambda real, logits, _: real(logits, 1.0)),
     "gradient scale": (Trainer, "step", doubled),

@@ -218,7 +218,7 @@ def test_a_failed_reward_stops_the_run(train):
         ("trainer.train_bach_size=4", "Did you mean 'train_batch_size'"),
         ("trainer.epochs=many", "valid integer"),
         ("trainer.train_batch_size=16", "has 8 prompts"),
-        ("generator.sampling_params.additional_kwargs={presence_penalty: 1}", "presence_penalty"),
+        ("generator.sampling_params.additional_kwargs={bad_words: [x]}", "bad_words"),
         ("generator.inference_engine.engine_init_kwargs={quantization: fp8}", "quantization=fp8"),
         ("remote_backend.sampling_gpu=1", "Did you mean 'sampling_gpus'"),
         ("remote_backend.log_prob_gpus=0", "KL needs the reference model"),

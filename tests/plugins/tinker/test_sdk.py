@@ -68,7 +68,10 @@ def served(request, tiny_model, cortex_server, tmp_path_factory):
     folder = tmp_path_factory.mktemp("tinker")
     with serving(tiny_model(), folder, *settings) as url:
         yield SimpleNamespace(
-            url=url, folder=folder, service=tinker.ServiceClient(base_url=url, api_key="tml-local")
+            backend=request.param,
+            url=url,
+            folder=folder,
+            service=tinker.ServiceClient(base_url=url, api_key="tml-local"),
         )
     assert not cortex_server.board.active, "the server must release its jobs when it stops"
 
@@ -88,6 +91,21 @@ def test_training_lowers_the_loss_and_the_sampler_gives_what_was_learnt(served, 
     sampler = sampler_after_six_steps(served, training, "learnt")
     assert score(training) < before / 1.5
     assert sampler.sample(PROMPT, 1, GREEDY).result().sequences[0].tokens == ROWS[0][3:]
+
+
+def test_a_prompts_likeliest_tokens_are_those_of_the_model(served, tiny_model):
+    sampler = served.service.create_sampling_client(base_model=tiny_model())
+    asked = sampler.sample(PROMPT, 1, GREEDY, include_prompt_logprobs=True, topk_prompt_logprobs=3)
+    if served.backend == "cortex":
+        with pytest.raises(Exception, match="likeliest tokens with a trained model"):
+            asked.result()
+        return
+    first, *found = asked.result().topk_prompt_logprobs
+    values, tokens = reference.distributions(reference.load(tiny_model()), PROMPT.to_ints())[:-1].topk(3)
+    assert (first, [[token for token, _ in each] for each in found]) == (None, tokens.tolist())
+    assert [value for each in found for _, value in each] == pytest.approx(
+        values.flatten().tolist(), abs=1e-4
+    )
 
 
 def test_a_restored_state_trains_on_as_the_original_does(served, training):

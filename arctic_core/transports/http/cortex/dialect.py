@@ -13,7 +13,7 @@ import numpy as np
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.api.jobs import Capabilities, Feature, JobHandles
+from arctic_core.api.jobs import Capabilities, JobHandles, scoring_features
 from arctic_core.api.linearize import LINEAR_LOSS
 from arctic_core.api.losses import Loss
 from arctic_core.api.results import (
@@ -121,19 +121,19 @@ class CortexDialect(Dialect):
     async def generate_part(self, job_id: str, sequences: list[SequenceRequest]) -> list[Generation]:
         version = None if self.shared else self.weight_version
         result = await self.sample(job_id, payloads.generate_payload(sequences), is_generation=True)
-        return payloads.generations(result, len(sequences), version)
+        return payloads.generations(result, sequences, version)
 
     async def forward(self, job_id: str, op: ops.Forward) -> Columns:
         scored = []
         if job_id == self.jobs.training:
-            self.capabilities.require({Feature.SCORING})
+            self.capabilities.require(scoring_features(1, top_k=op.top_k))
             for part, targets in op.batch.parts(MAX_FORWARD_CELLS, MAX_ROWS, padded=True):
                 scored.append(({"logprobs": await self._score(part, op.temperature)}, targets))
         else:
-            for part, targets in op.batch.parts(MAX_SAMPLER_TOKENS, MAX_ROWS, padded=False):
-                result = await self.sample(job_id, payloads.scoring_payload(part))
-                scored.append(({"logprobs": payloads.prompt_logprobs(result, part)}, targets))
-        return op.batch.gather(op.outputs, scored)
+            for part, targets in op.batch.parts(MAX_SAMPLER_TOKENS // (1 + op.top_k), MAX_ROWS, padded=False):
+                result = await self.sample(job_id, payloads.scoring_payload(part, op.top_k))
+                scored.append((payloads.prompt_outputs(result, part, op.top_k), targets))
+        return op.gather(scored)
 
     async def _score(self, batch: Batch, temperature: float) -> Floats:
         padded = payloads.Padded(batch, self.quirks.num_ranks)

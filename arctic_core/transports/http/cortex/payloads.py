@@ -3,7 +3,9 @@
 Cortex pads on the right, and column `i` of every per-token tensor is about token `i + 1`.
 """
 
+import math
 from collections.abc import Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -12,10 +14,10 @@ from numpy.typing import NDArray
 from arctic_core.api.batch import Batch
 from arctic_core.api.losses import LinearLoss, Loss, PPOLoss
 from arctic_core.api.results import Generation, LossResult
-from arctic_core.api.samples import Floats
-from arctic_core.api.sampling_params import SequenceRequest
+from arctic_core.api.samples import Columns, Floats
+from arctic_core.api.sampling_params import SamplingParams, SequenceRequest
 from arctic_core.errors import BackendError
-from arctic_core.wire.cortex import IGNORED_LABEL, VLLM_KEYS
+from arctic_core.wire.cortex import IGNORED_LABEL, VLLM_KEYS, VLLM_PENALTY_KEYS
 
 
 class UnreadableLogprobsError(BackendError):
@@ -134,25 +136,29 @@ def loss_result(result: Mapping[str, Any], loss: Loss, batch: Batch, scale: floa
     return LossResult(value, metrics)
 
 
+def _vllm_params(params: SamplingParams) -> dict[str, Any]:
+    # No model has a default for these, and the service's own programs do not send them.
+    rare = params.model_dump(include=VLLM_PENALTY_KEYS, exclude_defaults=True)
+    if params.logit_bias:
+        rare["logit_bias"] = {str(token): bias for token, bias in params.logit_bias}
+    return params.model_dump(mode="json", include=VLLM_KEYS) | rare | {"logprobs": params.top_logprobs}
+
+
 def generate_payload(sequences: Sequence[SequenceRequest]) -> dict[str, Any]:
     """Every parameter is spelt out, so that no default of the model's can apply."""
-    spelt = {
-        params: params.model_dump(mode="json", include=VLLM_KEYS)
-        for params in {row.params for row in sequences}
-    }
+    spelt = {params: _vllm_params(params) for params in {row.params for row in sequences}}
     return {
         "prompts": [row.prompt.astype(np.int32) for row in sequences],
         "sampling_params": [
-            spelt[row.params] | {"max_tokens": row.max_tokens, "seed": row.seed, "logprobs": 0}
-            for row in sequences
+            spelt[row.params] | {"max_tokens": row.max_tokens, "seed": row.seed} for row in sequences
         ],
     }
 
 
-def scoring_payload(batch: Batch) -> dict[str, Any]:
+def scoring_payload(batch: Batch, top_k: int) -> dict[str, Any]:
     return {
         "prompts": [row.astype(np.int32) for row in batch.rows(batch.token_ids)],
-        "sampling_params": {"max_tokens": 1, "temperature": 0.0, "prompt_logprobs": 0},
+        "sampling_params": {"max_tokens": 1, "temperature": 0.0, "prompt_logprobs": top_k},
     }
 
 
@@ -175,22 +181,47 @@ def _rows(result: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     return rows
 
 
-def generations(result: Mapping[str, Any], count: int, weight_version: int | None) -> list[Generation]:
+def _likeliest(entry: Any, count: int) -> dict[int, float]:
+    """An entry also has the token that is there, whether or not it is among the likeliest."""
+    if not isinstance(entry, dict):
+        raise UnreadableLogprobsError("The service's reply lacks the likeliest tokens.")
+    pairs = zip(map(int, entry), _own_logprobs(list(entry), [entry] * len(entry)), strict=True)
+    return {
+        token: value for token, value in sorted(pairs, key=lambda pair: -pair[1])[:count] if value > -math.inf
+    }
+
+
+def generations(
+    result: Mapping[str, Any], sequences: Sequence[SequenceRequest], weight_version: int | None
+) -> list[Generation]:
     replies = []
-    for row in _rows(result, count):
+    for row, asked in zip(_rows(result, len(sequences)), sequences, strict=True):
         if (reason := row.get("finish_reason")) not in ("stop", "length"):
             raise BackendError(f"The service ended a generation with {reason!r:.60}. Submit it again.")
-        token_ids = np.asarray(row["token_ids"], np.int64).tolist()
+        token_ids, count = np.asarray(row["token_ids"], np.int64).tolist(), asked.params.top_logprobs
         logprobs = _own_logprobs(token_ids, row.get("logprobs"))
-        replies.append(Generation(token_ids, logprobs, row.get("text"), reason, weight_version))
+        top = [_likeliest(entry, count) for entry in row["logprobs"]] if count else None
+        replies.append(Generation(token_ids, logprobs, row.get("text"), reason, weight_version, None, top))
     return replies
 
 
-def prompt_logprobs(result: Mapping[str, Any], batch: Batch) -> Floats:
+def prompt_outputs(result: Mapping[str, Any], batch: Batch, top_k: int) -> Columns:
     """Unlike the trainer's, these are not shifted: entry `i` is token `i`'s, and entry 0 is empty."""
-    rows = zip(batch.rows(batch.token_ids), _rows(result, len(batch.lengths)), strict=True)
-    scores = [
-        [0.0, *_own_logprobs(ids[1:].tolist(), list(row.get("prompt_logprobs") or ())[1:])]
-        for ids, row in rows
+    entries = [
+        entry for row in _rows(result, len(batch.lengths)) for entry in row.get("prompt_logprobs") or ()
     ]
-    return np.concatenate(scores, dtype=np.float32)[batch.loss_mask]
+    if len(entries) != len(batch.token_ids):
+        raise UnreadableLogprobsError("The service's reply lacks a log-prob for some token.")
+    entries = list(compress(entries, batch.loss_mask))
+    outputs: Columns = {
+        "logprobs": np.array(_own_logprobs(batch.token_ids[batch.loss_mask].tolist(), entries), np.float32)
+    }
+    if not top_k:
+        return outputs
+    tops = [_likeliest(entry, top_k) for entry in entries]
+    if any(len(each) < top_k for each in tops):
+        raise UnreadableLogprobsError(f"The service's reply has fewer than the {top_k} likeliest tokens.")
+    return outputs | {
+        "top_token_ids": np.array([list(each) for each in tops], np.int64),
+        "top_logprobs": np.array([list(each.values()) for each in tops], np.float32),
+    }

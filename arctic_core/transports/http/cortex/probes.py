@@ -33,6 +33,7 @@ NEVER = frozenset(
         Feature.STEP_OPTIMIZER,
         Feature.SCALAR_HEAD,
         Feature.IN_FLIGHT_SYNC,
+        Feature.TOP_K_SCORING,
     }
 )
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
@@ -84,7 +85,12 @@ class Probes:
                 if await self._trains_at_temperature(jobs.training, logprobs):
                     features.add(Feature.TRAINING_TEMPERATURE)
         if jobs.sampling:
-            features |= await self._sampler_features(jobs.sampling)
+            features |= await self._sampler_features(jobs.sampling) | {
+                Feature.PENALTIES,
+                Feature.TOP_LOGPROBS,
+            }
+        if jobs.log_prob:
+            features.add(Feature.REFERENCE_TOP_K)
         return frozenset(features)
 
     async def _measure_loss_scale(self) -> None:
