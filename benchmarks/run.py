@@ -211,6 +211,11 @@ def cortex_client() -> None:
 
 
 @case
+def in_flight() -> None:
+    _script("in_flight.py")
+
+
+@case
 def open_calls() -> None:
     _script("open_calls.py")
 
