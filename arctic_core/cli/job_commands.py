@@ -218,7 +218,9 @@ def _checkpoints_arguments(parser: argparse.ArgumentParser) -> None:
     _action(
         actions.add_parser("download", help="into a new folder"), _download, "job", "checkpoint", "folder"
     )
-    _action(actions.add_parser("delete", help="for good"), _delete, "job", "checkpoint")
+    _action(
+        actions.add_parser("delete", help="delete one, which cannot be undone"), _delete, "job", "checkpoint"
+    )
 
 
 COMMANDS = [
