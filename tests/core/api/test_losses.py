@@ -252,7 +252,7 @@ def own_loss(terms=lambda logprobs: (-logprobs, {}), **fields):
 @pytest.mark.parametrize(
     ("loss", "error", "message"),
     [
-        (own_loss(required_fields=("values",)), InputError, "needs values, and a Sample has only advantages"),
+        (own_loss(required_fields=("returns",)), InputError, "needs returns, .* Set it with columns="),
         (own_loss(batch_fields=("ref_logprobs", "weights")), InputError, "needs ref_logprobs"),
         (own_loss(lambda logprobs: (-logprobs.mean(), {})), LossError, "one term per token"),
         (own_loss(lambda logprobs: (-logprobs, {"num_targets": logprobs})), LossError, "Rename"),

@@ -191,7 +191,8 @@ def test_the_launcher_and_plain_numbers_need_no_sympy():
     code = """
 import sys
 from arctic_core.plugins import commands, frameworks
-from arctic_plugins import math_process, tasks
+from arctic_plugins import tasks
+from arctic_plugins.tasks import math_process
 commands(), frameworks()
 print(tasks.score("#### 1,200", "1200"), "sympy" in sys.modules, math_process._process._child)
 """

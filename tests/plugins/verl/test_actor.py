@@ -140,9 +140,7 @@ def test_rows_that_the_present_weights_have_scored_are_not_scored_again(
     data, sizes = make_batch(model, **UPDATE | {"epochs": 1}), []
     forward = client._forward
     monkeypatch.setattr(
-        client,
-        "_forward",
-        lambda job, batch, *rest: sizes.append(len(batch.lengths)) or forward(job, batch, *rest),
+        client, "_forward", lambda job, op: sizes.append(len(op.batch.lengths)) or forward(job, op)
     )
     actor.log_probs(data, reference=False)
     actor.update(data)
