@@ -1,5 +1,6 @@
 """The built-in backends, losses, sampler and commands, registered as a third party's would be."""
 
+from functools import partial
 from typing import Any
 
 from arctic_core.api.config import ArcticRLClientConfig
@@ -25,15 +26,16 @@ def arctic_rl_losses() -> list[type[Loss]]:
     return [CrossEntropyLoss, LinearOutputsLoss, LinearLoss, PPOLoss]
 
 
-def _own_sampler(config: ArcticRLClientConfig, device: Any) -> SamplerEngine:
-    from arctic_core.engine import sampler
+def _create_sampler(function: str, config: ArcticRLClientConfig, device: Any) -> SamplerEngine:
+    from arctic_core.engine.vllm import choice
 
-    return sampler.Sampler(config, device)
+    sampler: SamplerEngine = getattr(choice, function)(config, device)
+    return sampler
 
 
 @hookimpl
 def arctic_rl_samplers() -> list[Sampler]:
-    return [Sampler("arctic", _own_sampler)]
+    return [Sampler(name, partial(_create_sampler, f"{name}_sampler")) for name in ("arctic", "auto", "vllm")]
 
 
 @hookimpl

@@ -4,6 +4,7 @@ import math
 import os
 import re
 import warnings
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -22,6 +23,7 @@ from pydantic import (
 from arctic_core.api.jobs import Feature, Role, ServerState
 from arctic_core.api.outputs import HeadName
 from arctic_core.api.validated import Settings
+from arctic_core.api.vllm_options import MAY_BE_VLLM, check_vllm_options
 from arctic_core.errors import ConfigError
 
 # How long Cortex itself lets a job wait for GPUs.
@@ -184,6 +186,11 @@ with warnings.catch_warnings():
             super().__init__(**plain)
 
 
+def _is_served(values: Mapping[str, Any]) -> bool:
+    """Whether a server runs the jobs. It has chosen its own sampler."""
+    return bool(values.get("url")) or values.get("backend") == "cortex"
+
+
 def _default_protocol(values: dict[str, Any]) -> str:
     if values.get("url"):
         return "http"
@@ -197,11 +204,19 @@ class JobConfig(NamedTuple):
     config: "ArcticRLClientConfig"
     """With the job's own model at the top level."""
     gpus_key: str
-    """The setting that gives its number of workers."""
+    """The setting that gives its number of GPUs."""
+
+    @property
+    def num_gpus(self) -> int:
+        return self.config.num_workers(self.role)
+
+    @property
+    def gpus_per_worker(self) -> int:
+        return self.config.sampling_tp_size if self.role is Role.SAMPLING else 1
 
     @property
     def num_workers(self) -> int:
-        return self.config.num_workers(self.role)
+        return self.num_gpus // self.gpus_per_worker
 
 
 class ArcticRLClientConfig(Settings):
@@ -221,7 +236,9 @@ class ArcticRLClientConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_threads: PositiveInt | None = None
 
-    sampler: str = "arctic"
+    sampler: str = Field(default_factory=lambda values: "arctic" if _is_served(values) else "auto")
+    sampling_tp_size: PositiveInt = 1
+    sampler_options: dict[str, JsonValue] = Field(default_factory=dict)
 
     head: HeadName = "lm"
     dtype: Dtype = "auto"
@@ -256,8 +273,8 @@ class ArcticRLClientConfig(Settings):
 
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
-        # The defaults of these two depend on other keys.
-        derived = {"comm_protocol", "startup_timeout_s"} - self.model_fields_set
+        # The defaults of these depend on other keys.
+        derived = {"comm_protocol", "sampler", "startup_timeout_s"} - self.model_fields_set
         kept = {key: value for key, value in self if key not in derived}
         return type(self)(**kept | changes)
 
@@ -273,6 +290,22 @@ class ArcticRLClientConfig(Settings):
     def _url_goes_with_http(self) -> Self:
         if self.backend == "onprem" and (self.comm_protocol == "http") != (self.url is not None):
             raise ValueError('comm_protocol="http" and url= go together. Set url alone, or neither.')
+        return self
+
+    @model_validator(mode="after")
+    def _sampler_can_honour_its_settings(self) -> Self:
+        if self.sampling_gpus % self.sampling_tp_size:
+            raise ValueError(
+                f"sampling_gpus={self.sampling_gpus} is the total, and each replica takes sampling_tp_size="
+                f"{self.sampling_tp_size} of them. Make it a multiple."
+            )
+        if self.sampler in MAY_BE_VLLM or _is_served(vars(self)):
+            check_vllm_options(self.sampler_options)
+        elif self.sampler == "arctic" and (self.sampling_tp_size > 1 or self.sampler_options):
+            raise ValueError(
+                'sampler="arctic" runs on one device and has no options. Leave sampling_tp_size and '
+                'sampler_options out, or use sampler="vllm".'
+            )
         return self
 
     @model_validator(mode="after")

@@ -2,10 +2,13 @@
 
 import argparse
 import importlib.util
+import json
 import os
 from pathlib import Path
 
+from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.errors import ConfigError
+from arctic_core.plugins import find_sampler
 from arctic_core.server.serving import MIN_TOKEN_LENGTH, run_server
 from arctic_core.wire.cortex import SERVER_TOKEN_VARIABLE, is_loopback
 
@@ -25,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--max-jobs", type=int, default=4, help="default: %(default)s")
     parser.add_argument(
+        "--sampler", default="auto", help="or vllm, arctic, or a plugin's (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--sampler-options", type=json.loads, default={}, metavar="JSON", help="that sampler's defaults"
+    )
+    parser.add_argument(
         "--tls-cert", help="a PEM certificate; clients send tokens off loopback over https only"
     )
     parser.add_argument("--tls-key", help="its private key, if that is a separate file")
@@ -41,11 +50,13 @@ def serve(options: argparse.Namespace) -> int:
         name for name in ("starlette", "uvicorn", "torch") if importlib.util.find_spec(name) is None
     ]:
         raise ConfigError(f"The server needs {', '.join(missing)}. Install arctic-plugins[server].")
+    sampling = {"sampler": find_sampler(options.sampler).name, "sampler_options": options.sampler_options}
+    ArcticRLClientConfig(model_name="any", **sampling)  # refuses now what every job would be refused for
     from arctic_core.server.app import create_app
     from arctic_core.server.options import ServerOptions
 
     settings = ServerOptions(
-        options.data_dir, options.cortex_only, tuple(options.model), options.max_jobs, token
+        options.data_dir, options.cortex_only, tuple(options.model), options.max_jobs, token, **sampling
     )
     return run_server(
         create_app(settings), options.host, options.port, tls_cert=options.tls_cert, tls_key=options.tls_key

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field, NonNegativeFloat, NonNegativeInt, Positi
 from arctic_core.api.config import CORTEX_QUEUE_S, ArcticRLClientConfig, CortexTimeout
 from arctic_core.api.jobs import Role
 from arctic_core.api.validated import Settings
+from arctic_core.api.vllm_options import MAY_BE_VLLM, SAMPLER_KEYS, tuning
 from arctic_core.errors import ConfigError
 from arctic_core.server.options import MAX_SUB_JOBS, ServerOptions
 from arctic_core.wire.native import ENGINE_KEYS
@@ -155,13 +156,32 @@ def _check(spec: JobSpec, options: ServerOptions) -> None:
         raise ConfigError("A job may have one training sub-job.")
     if options.cortex_only and (spec.arctic_config is not None or "log_probability" in types):
         raise ConfigError("Cortex Training has neither arctic_config nor log_probability sub-jobs.")
-    if unknown := sorted(set(spec.arctic_config or ()) - set(ENGINE_KEYS)):
+    if unknown := sorted(set(spec.arctic_config or ()) - {*ENGINE_KEYS, *SAMPLER_KEYS}):
         raise ConfigError(f"arctic_config may not set {unknown}.")
     for sub_job in spec.sub_job_configs:
         options.check_model(sub_job.model_name)
         _check_block(sub_job.block)
         if getattr(sub_job.block, "vllm_config", {}).get("logprobs_mode") not in (None, "processed_logprobs"):
             raise ConfigError("This server's sampler has only logprobs_mode='processed_logprobs'.")
+
+
+def _sampler_settings(
+    sub_jobs: list[SubJob], overrides: dict[str, Any], options: ServerOptions
+) -> dict[str, Any]:
+    """The server's own, under those in the job's `vllm_config`, under those in its `arctic_config`."""
+    sampler, defaults = options.sampler, dict(options.sampler_options)
+    size = 1
+    for sub_job in sub_jobs:
+        if sub_job.job_type == "sampling" and isinstance(block := sub_job.block, InferenceBlock):
+            defaults |= tuning(block.vllm_config) if sampler in MAY_BE_VLLM else {}
+            if sampler == "vllm" and not options.cortex_only:
+                size = block.vllm_config.get("tensor_parallel_size") or 1
+    chosen = overrides.get("sampler_options", {})
+    return {
+        "sampler": sampler,
+        "sampling_tp_size": overrides.get("sampling_tp_size", size),
+        "sampler_options": defaults | chosen if isinstance(chosen, dict) else chosen,
+    }
 
 
 def _engine_config(
@@ -187,7 +207,7 @@ def _engine_config(
         elif isinstance(block, InferenceBlock) and sub_job.job_type == "sampling":
             settings["max_concurrent_sequences"] = block.vllm_config.get("max_num_seqs")
     config = ArcticRLClientConfig(**{key: value for key, value in settings.items() if value is not None})
-    engine = config.replace(**overrides)
+    engine = config.replace(**overrides | _sampler_settings(sub_jobs, overrides, options))
     if engine.lora:
         own = config.lora and config.lora.replace(
             init=engine.lora.init, exclude_modules=engine.lora.exclude_modules

@@ -2,8 +2,10 @@
 
 import os
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from arctic_core.errors import ArcticError
 from arctic_core.wire.cortex import INVALID_REQUEST
@@ -35,6 +37,9 @@ class ServerOptions:
     """The ids and folders that jobs may use. If empty, any model on the hub, and no folder."""
     max_jobs: int = 4
     token: str | None = field(default=None, repr=False)
+    sampler: str = "auto"
+    sampler_options: Mapping[str, Any] = field(default_factory=dict)
+    """A job's own override these."""
 
     @property
     def model_names(self) -> list[str]:

@@ -46,6 +46,7 @@ def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> Arcti
             raise ConfigError(f"remote_backend.{key} would contradict the framework's settings. Set those.")
     if not chosen.get("url") and _is_on_a_cluster():
         chosen.setdefault("comm_protocol", "ray")
+    chosen["sampler_options"] = {**derived.get("sampler_options", {}), **chosen.get("sampler_options", {})}
     config = ArcticRLClientConfig(**{**derived, **chosen})
     if derived["log_prob_gpus"] and not config.log_prob_gpus:
         raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")

@@ -1,9 +1,9 @@
 """Reads settings that were written for vLLM, as both frameworks and old programs give them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from arctic_core import InputError, SamplingParams
+from arctic_core import ArcticRLClientConfig, ConfigError, InputError, SamplingParams
 from arctic_plugins.adapter import remote_backend
 
 ENGINE_KEYS = {"max_model_len": "max_seq_len", "max_num_seqs": "max_concurrent_sequences"}
@@ -38,10 +38,37 @@ def sampling_params(given: Mapping[str, Any], tokens_left: int) -> SamplingParam
     return SamplingParams(**{"logprobs_mode": "processed", **values})
 
 
-def engine_settings(name: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], list[str]]:
+def _is_option(key: str, value: Any) -> bool:
+    try:
+        ArcticRLClientConfig(model_name="any", sampler_options={key: value})
+    except ConfigError:
+        return False
+    return value is not None
+
+
+def sampler_options(
+    block: Mapping[str, Any], given: Mapping[str, Any], defaults: Mapping[str, Any], extra: Mapping[str, Any]
+) -> dict[str, Any]:
+    """What a recipe has changed of its framework's `defaults`, and its `extra` arguments for vLLM.
+
+    The defaults stay behind: they are for the framework's own placement, and would override a server's.
+    """
+    if block.get("backend") not in (None, "onprem", "local") or block.get("sampler") not in (
+        None,
+        "auto",
+        "vllm",
+    ):
+        return {}
+    changed = {key: given[key] for key, usual in defaults.items() if given.get(key, usual) != usual}
+    return {key: value for key, value in {**changed, **extra}.items() if _is_option(key, value)}
+
+
+def engine_settings(
+    name: str, given: Mapping[str, Any], passed_on: Collection[str] = ()
+) -> tuple[dict[str, Any], list[str]]:
     """The client's settings, and the keys that have no effect."""
     remote_backend.refuse(remote_backend.unsupported(SUPPORTED, given.get, f"{name}."))
     settings = {ours: given[theirs] for theirs, ours in ENGINE_KEYS.items() if given.get(theirs)}
     if given.get("dtype") == "float32":
         settings["dtype"] = "float32"
-    return settings, [f"{name}.{key}" for key in given if key not in ENGINE_KEYS and key not in settings]
+    return settings, [f"{name}.{key}" for key in given if key not in (*ENGINE_KEYS, *settings, *passed_on)]

@@ -55,6 +55,15 @@ PLACEMENT = (
     "trainer.policy.sequence_parallel_size",
     "trainer.ref.sequence_parallel_size",
 )
+# The keys of `inference_engine` that SkyRL hands to vLLM under the same names, with their defaults.
+VLLM_DEFAULTS = {
+    "enable_chunked_prefill": True,
+    "enable_prefix_caching": True,
+    "enforce_eager": False,
+    "fully_sharded_loras": False,
+    "gpu_memory_utilization": 0.8,
+    "max_num_batched_tokens": 8192,
+}
 # On by default, and about GPUs that SkyRL does not hold here.
 SWITCHED_OFF = (
     "generator.inference_engine.enable_ray_prometheus_stats",
@@ -126,7 +135,10 @@ def has_separate_reference(cfg: Any) -> bool:
 
 def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
     trainer, engine, adam = cfg.trainer, cfg.generator.inference_engine, cfg.trainer.policy.optimizer_config
-    from_vllm, ignored = vllm_settings.engine_settings("engine_init_kwargs", engine.engine_init_kwargs)
+    options = vllm_settings.sampler_options(block, vars(engine), VLLM_DEFAULTS, engine.engine_init_kwargs)
+    from_vllm, ignored = vllm_settings.engine_settings(
+        "engine_init_kwargs", engine.engine_init_kwargs, options
+    )
     if not trainer.bf16:  # in SkyRL it only sets how frozen weights are stored, and passes stay in bf16
         ignored.append("trainer.bf16")
     remote_backend.name_ignored(ignored)
@@ -148,6 +160,7 @@ def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
         "lora": _lora(trainer.policy.model),
         "activation_checkpointing": "auto" if trainer.gradient_checkpointing else False,
         "max_concurrent_sequences": engine.max_num_seqs,
+        "sampler_options": options,
         "requires": _required_features(cfg),
     }
     if trainer.max_tokens_per_microbatch > 0:

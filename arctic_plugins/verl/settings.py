@@ -81,6 +81,17 @@ NO_EFFECT = {
     "algorithm.use_pf_ppo": False,
 }
 
+# The keys of `rollout` that verl hands to vLLM under the same names, with their defaults.
+VLLM_DEFAULTS = {
+    "cudagraph_capture_sizes": None,
+    "disable_log_stats": True,
+    "enable_chunked_prefill": True,
+    "enable_prefix_caching": True,
+    "enforce_eager": False,
+    "gpu_memory_utilization": 0.5,
+    "max_num_batched_tokens": 8192,
+}
+
 # verl would use these to place its own engines. Here it runs one forwarder and one rollout server.
 PLACEMENT = {
     "trainer.nnodes": 1,
@@ -162,19 +173,33 @@ def actor_config(config: DictConfig) -> Any:
 def client_config(config: DictConfig) -> ArcticRLClientConfig:
     check_supported(config)
     given: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
-    chosen, ignored = old_keys.translate(given)
+    chosen, ignored = old_keys.translate(given | {"sampling_tp_size": None})
+    chosen["sampling_tp_size"] = given.get("sampling_tp_size")
     ignored += [
         key for key, usual in NO_EFFECT.items() if OmegaConf.select(config, key, default=usual) != usual
     ]
     derived = _derived_settings(config)
+    derived["sampler_options"] = options = _sampler_options(config.actor_rollout_ref.rollout, chosen)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
         remote_backend.refuse(remote_backend.unsupported(OTHER_SAMPLERS_SUPPORTED, arguments.get, f"{name}."))
-        settings, ignored_by_sampler = vllm_settings.engine_settings(name, arguments)
+        settings, ignored_by_sampler = vllm_settings.engine_settings(
+            name, arguments, options if engine == "vllm" else ()
+        )
         derived |= settings
         ignored += ignored_by_sampler
     remote_backend.name_ignored(ignored)
     return remote_backend.client_config(chosen, derived)
+
+
+def _sampler_options(rollout: DictConfig, block: dict[str, Any]) -> dict[str, Any]:
+    def plain(value: Any) -> Any:
+        return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+    given = {key: plain(rollout[key]) for key in VLLM_DEFAULTS}
+    return vllm_settings.sampler_options(
+        block, given, VLLM_DEFAULTS, plain(rollout.engine_kwargs.get("vllm")) or {}
+    )
 
 
 def _lora(model: DictConfig) -> dict[str, Any] | None:

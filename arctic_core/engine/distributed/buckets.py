@@ -21,12 +21,15 @@ from arctic_core.api.sampler_engine import WeightPiece
 BUCKET_BYTES = 32 << 20
 ALIGNMENT = 64
 
+BucketLayout = list[tuple[str, int, torch.dtype, tuple[int, ...], int, int]]
+"""Each piece's name, first row, type, shape, and first and last byte."""
+
 
 def _aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def plan(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
+def plan(pieces: Iterable[WeightPiece], host_buckets_each: int = 1) -> list[list[WeightPiece]]:
     small = []
     for name, first_row, rows in pieces:
         if rows.nbytes <= BUCKET_BYTES:
@@ -35,7 +38,7 @@ def plan(pieces: Iterable[WeightPiece]) -> list[list[WeightPiece]]:
         step = max(1, BUCKET_BYTES // rows[0].nbytes)
         small += [WeightPiece(name, first_row + at, rows[at : at + step]) for at in range(0, len(rows), step)]
     sizes = [_aligned(piece.rows.nbytes) for piece in small]
-    return [small[run] for run in split_by_budget(sizes, BUCKET_BYTES, len(small))]
+    return [small[run] for run in split_by_budget(sizes, host_buckets_each * BUCKET_BYTES, len(small))]
 
 
 class Slot:
@@ -57,26 +60,33 @@ def _mapped(address: tuple[str, int]) -> Tensor:
 
 @dataclass(frozen=True)
 class Packed:
-    layout: list[tuple[str, int, torch.dtype, tuple[int, ...], int, int]]
-    """Each piece's name, first row, type, shape, and first and last byte."""
+    layout: BucketLayout
     content: Any
-    """The bytes, or the address of the slot that has them."""
+    """The bytes on any device, or the address of the slot that has them."""
 
     def pieces(self) -> Iterator[WeightPiece]:
         flat = _mapped(self.content) if isinstance(self.content, tuple) else torch.from_dlpack(self.content)
         for name, first_row, dtype, shape, start, end in self.layout:
             yield WeightPiece(name, first_row, flat[start:end].view(dtype).view(shape))
 
+    def fill(self, bucket: list[WeightPiece]) -> None:
+        for target, source in zip(self.pieces(), bucket, strict=True):
+            target.rows.copy_(source.rows)
 
-def pack(bucket: list[WeightPiece], dtypes: Mapping[str, str], slot: tuple[str, int] | None) -> Packed:
-    """In the sampler's types, which for bf16 halves the traffic."""
+
+def layout_of(bucket: list[WeightPiece], dtypes: Mapping[str, str]) -> tuple[BucketLayout, int]:
+    """And its size. It is in the sampler's types, which for bf16 halves the traffic."""
     layout, size = [], 0
     for name, first_row, rows in bucket:
         dtype = getattr(torch, dtypes[name])
         layout.append((name, first_row, dtype, tuple(rows.shape), size, size + rows.numel() * dtype.itemsize))
         size = _aligned(layout[-1][-1])
+    return layout, size
+
+
+def pack(bucket: list[WeightPiece], dtypes: Mapping[str, str], slot: tuple[str, int] | None) -> Packed:
+    layout, size = layout_of(bucket, dtypes)
     fits = slot is not None and size <= len(_mapped(slot))
     packed = Packed(layout, slot if fits else np.empty(size, np.uint8))
-    for target, source in zip(packed.pieces(), bucket, strict=True):
-        target.rows.copy_(source.rows)
+    packed.fill(bucket)
     return packed

@@ -18,9 +18,12 @@ from arctic_core.futures import OpFuture
 from arctic_core.transports.onprem import OnPremTransport
 from arctic_core.transports.ray.bucket_transfer import BucketTransfer
 from arctic_core.transports.ray.cluster import existing_ray_address, ray_connection, usable_cores
+from arctic_core.transports.ray.device_transfer import DeviceTransfer, IsOnGpu
 from arctic_core.transports.ray.groups import all_replies, outcome, reply_of
-from arctic_core.transports.ray.placement import Placement, place
+from arctic_core.transports.ray.placement import Placement, check_replicas_fit, place
+from arctic_core.transports.ray.turn_keeper import TurnKeeper
 from arctic_core.transports.ray.worker import RayWorker
+from arctic_core.transports.turns import TakesTurns, Turn, turn_of
 
 NAMESPACE = "arctic-rl"
 # Calls wait in the sampler's own queue, where they can be batched, rather than in Ray's.
@@ -56,6 +59,14 @@ def _on_ray_thread(function: Callable[..., Any], *arguments: Any) -> OpFuture[An
     return future
 
 
+def _own_gpus(_: RayWorker) -> list[str]:
+    return os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+
+
+def _show_gpu(_: RayWorker, gpu: str) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+
+
 class RayTransport(OnPremTransport):
     required_modules = (*OnPremTransport.required_modules, "ray")
 
@@ -67,6 +78,9 @@ class RayTransport(OnPremTransport):
         self._reservation: Any = None
         self._connection = ExitStack()
         self._connected = False
+        self._is_on_gpu = False
+        self._in_turn: list[str] = []
+        self._turn_keeper: Any = None
 
     async def _connect(self, address: str | None) -> None:
         await _on_ray_thread(self._connection.enter_context, ray_connection(address))
@@ -79,6 +93,28 @@ class RayTransport(OnPremTransport):
         self._placement = await self._place()
         self._reservation = ray.util.placement_group(self._placement.bundles, self._placement.strategy)
         return {"ray": ray.get_runtime_context().gcs_address}
+
+    async def create_jobs(self) -> ServerState:
+        state = await super().create_jobs()
+        if self._placement.uses_gpus and Role.TRAINING in self._workers:
+            self._is_on_gpu = await self._call(Role.TRAINING, IsOnGpu())
+        if bool(self._placement.beside_sampler) and await self._call(Role.SAMPLING, TakesTurns()):
+            self._start_turn_keeper()
+        for_attached = {"device": "cuda" if self._is_on_gpu else "cpu", "in_turn": " ".join(self._in_turn)}
+        return state.replace(address=state.address | for_attached)
+
+    def _start_turn_keeper(self) -> None:
+        import ray
+
+        self._in_turn = [Role.SAMPLING, *self._placement.beside_sampler]
+        keeper = ray.remote(TurnKeeper).options(
+            name=self._keeper_name, namespace=NAMESPACE, num_cpus=0, max_concurrency=MAX_CONCURRENT_CALLS
+        )
+        self._turn_keeper = keeper.remote({job: self._leader(job) for job in self._workers}, self._in_turn)
+
+    @property
+    def _keeper_name(self) -> str:
+        return f"{self.jobs.sampling}-turns"
 
     async def preflight(self) -> str:
         if (address := existing_ray_address()) is None:
@@ -97,15 +133,19 @@ class RayTransport(OnPremTransport):
             ) from error
         finally:
             await self.close()
-        return f"Ray at {address} has room, on {len(placement.bundles) if placement.uses_gpus else 'no'} GPUs"
+        return f"Ray at {address} has room, on {placement.num_gpus or 'no'} GPUs"
 
     async def _place(self) -> Placement:
         import ray
 
         total, deadline = ray.cluster_resources(), time.monotonic() + FREE_GPUS_WAIT_S
         best = place(self.config, list(self._hosted), total, total)
+        if best.uses_gpus:
+            check_replicas_fit(
+                self.config, [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
+            )
         while best.uses_gpus and time.monotonic() < deadline:
-            if ray.available_resources().get("GPU", 0) >= len(best.bundles):
+            if ray.available_resources().get("GPU", 0) >= best.num_gpus:
                 break
             await asyncio.sleep(0.2)
         return place(self.config, list(self._hosted), total, ray.available_resources())
@@ -132,13 +172,24 @@ class RayTransport(OnPremTransport):
 
     async def _load_model(self, job: str, workers: list[Any]) -> None:
         role, config, _ = self._hosted[job]
-        config = config.replace(colocate=self._placement.colocated or None)
+        placement = self._placement
+        is_colocated = bool(placement.beside_sampler) if role is Role.SAMPLING else placement.colocated
+        config = config.replace(colocate=is_colocated or None)
         config = config if self._placement.uses_gpus else config.replace(device="cpu")
 
         async def from_each(references: list[Any]) -> list[Any]:
             return await all_replies([reply_of(job, rank, each) for rank, each in enumerate(references)])
 
         nodes = await from_each([worker.node.remote() for worker in workers])
+        if job in placement.beside_sampler and config.sampler != "arctic":
+            # vLLM sizes its cache by the memory that is free while it starts, and then goes to sleep.
+            await asyncio.shield(self._starts[Role.SAMPLING])
+        for rank, worker in enumerate(workers):
+            if borrowed := placement.borrowed.get((job, rank)):
+                replica, index = borrowed
+                lender = self._workers[Role.SAMPLING][replica]
+                gpus = await reply_of(Role.SAMPLING, replica, lender.__ray_call__.remote(_own_gpus))
+                await reply_of(job, rank, worker.__ray_call__.remote(_show_gpu, gpus[index]))
         is_sharded = len(workers) > 1 and role is not Role.SAMPLING
         store = await reply_of(job, 0, workers[0].open_store.remote()) if is_sharded else None
         await from_each(
@@ -162,10 +213,15 @@ class RayTransport(OnPremTransport):
             await _on_ray_thread(ray.kill, worker)
 
     async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
-        reply: Reply = await self._reply(
-            job, self._leader(job).call.remote(call), isinstance(call, QueuedCall)
-        )
+        reference = self._ask(turn_of(job, call), job, "call", call)
+        reply: Reply = await self._reply(job, reference, isinstance(call, QueuedCall))
         return reply
+
+    def _ask(self, turn: Turn | None, job: str, method: str, *arguments: Any) -> Any:
+        leader = self._leader(job)
+        if self._turn_keeper is not None and turn and (job in self._in_turn or method == "sync_to"):
+            return self._turn_keeper.in_turn.remote(turn, job, method, *arguments)
+        return getattr(leader, method).remote(*arguments)
 
     async def _reply(self, job: str, reference: Any, cancellable: bool = False) -> Any:
         try:
@@ -183,9 +239,12 @@ class RayTransport(OnPremTransport):
         return self._workers[job][0]
 
     async def _transfer_weights(self, *, in_flight: bool = False) -> int:
-        trainer, sampler = self._leader(Role.TRAINING), self._leader(Role.SAMPLING)
-        transfer = BucketTransfer(self._workers[Role.TRAINING])
-        return int(await self._reply(Role.TRAINING, trainer.sync_to.remote(sampler, transfer, in_flight)))
+        self._leader(Role.TRAINING)  # which names its death
+        transfer = (DeviceTransfer if self._is_on_gpu else BucketTransfer)(self._workers[Role.TRAINING])
+        arguments = (self._leader(Role.SAMPLING), transfer, in_flight)
+        return int(
+            await self._reply(Role.TRAINING, self._ask(Turn.SYNC, Role.TRAINING, "sync_to", *arguments))
+        )
 
     async def stalled_s(self, job_id: str) -> float:
         """Of any job's workers, because a sync waits for the sampler."""
@@ -208,6 +267,10 @@ class RayTransport(OnPremTransport):
                     raise BackendError(
                         f"This Ray cluster has no job {job_id}. Its owner has ended, or is elsewhere."
                     ) from error
+        self._is_on_gpu = state.address.get("device") == "cuda"
+        if in_turn := state.address.get("in_turn"):
+            self._in_turn = in_turn.split()
+            self._turn_keeper = await asyncio.to_thread(ray.get_actor, self._keeper_name, NAMESPACE)
 
     async def close(self) -> None:
         await super().close()
@@ -215,6 +278,8 @@ class RayTransport(OnPremTransport):
         if self._reservation is not None:
             import ray
 
+            if self._turn_keeper is not None:
+                await _on_ray_thread(ray.kill, self._turn_keeper)
             await _on_ray_thread(ray.util.remove_placement_group, self._reservation)
             self._reservation = None
         disconnecting = _on_ray_thread(self._connection.close)

@@ -7,7 +7,7 @@ from arctic_core import ArcticRLClientConfig, Batch, ConfigError, Role, Sample
 from arctic_core.api.row_keys import prefix_order
 from arctic_core.engine.model.packing import num_unique_tokens
 from arctic_core.transports.ray.cluster import usable_cores
-from arctic_core.transports.ray.placement import place
+from arctic_core.transports.ray.placement import check_replicas_fit, place
 from tests.support import reference
 
 pytestmark = pytest.mark.ends
@@ -76,3 +76,25 @@ def test_a_containers_cpu_limit_bounds_the_cores_to_compute_on(monkeypatch):
     monkeypatch.setattr("psutil.cpu_count", lambda logical: 64)
     monkeypatch.setattr("ray._private.utils._get_docker_cpus", lambda: 7.0)
     assert usable_cores() == 7
+
+
+def test_a_replica_of_several_gpus_gets_them_in_one_bundle():
+    placement = placed(8, training_gpus=3, sampling_gpus=4, sampling_tp_size=2)
+    assert [bundle["GPU"] for bundle in placement.bundles] == [1, 1, 1, 2, 2]
+    assert placement.slots == {Role.TRAINING: [(0, 1), (1, 1), (2, 1)], Role.SAMPLING: [(3, 2), (4, 2)]}
+    assert (placement.num_gpus, placement.beside_sampler, placement.borrowed) == (7, (), {})
+
+
+def test_workers_that_share_a_replicas_gpus_borrow_one_each():
+    placement = placed(8, training_gpus=3, sampling_gpus=2, sampling_tp_size=2, colocate=True)
+    assert [bundle["GPU"] for bundle in placement.bundles] == [1, 2]
+    assert placement.slots == {Role.TRAINING: [(1, 0), (1, 0), (0, 1)], Role.SAMPLING: [(1, 2)]}
+    assert placement.borrowed == {(Role.TRAINING, 0): (0, 0), (Role.TRAINING, 1): (0, 1)}
+    assert placement.beside_sampler == (Role.TRAINING,)
+
+
+def test_a_replica_that_no_node_can_hold_is_refused():
+    config = ArcticRLClientConfig(model_name="m", sampling_gpus=8, sampling_tp_size=4)
+    check_replicas_fit(config, [4, 5])
+    with pytest.raises(ConfigError, match="can hold 1 such replicas"):
+        check_replicas_fit(config, [6, 3])

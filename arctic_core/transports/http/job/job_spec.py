@@ -8,6 +8,7 @@ from typing import Any
 from arctic_core.api.config import CORTEX_TIMEOUT_RANGE_S, ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Feature, Role
 from arctic_core.api.model_files import DEFAULT_MAX_SEQ_LEN, position_limit, read_text_config, weight_bytes
+from arctic_core.api.vllm_options import SAMPLER_KEYS, tuning
 from arctic_core.errors import ConfigError, ModelError, suggest
 from arctic_core.transports.http.job import service_settings
 from arctic_core.wire.native import ENGINE_KEYS
@@ -121,8 +122,22 @@ def _training_block(config: ArcticRLClientConfig, model: ModelFacts | None) -> d
     return service_settings.merged(block, own)
 
 
+def _with_sampler_settings(config: ArcticRLClientConfig) -> ArcticRLClientConfig:
+    """Cortex Training samples with vLLM, and takes these under vLLM's names."""
+    ours = tuning(config.sampler_options)
+    ours |= {"tensor_parallel_size": config.sampling_tp_size} if config.sampling_tp_size > 1 else {}
+    given = config.cortex.vllm_config
+    if clashing := [key for key, value in ours.items() if given.get(key, value) != value]:
+        raise ConfigError(
+            f"cortex.vllm_config.{clashing[0]} contradicts sampling_tp_size or sampler_options. Keep one."
+        )
+    return config.replace(cortex=config.cortex.replace(vllm_config=ours | given))
+
+
 def _inference_block(config: ArcticRLClientConfig, model: ModelFacts | None, role: Role) -> dict[str, Any]:
     size = model.weight_bytes if model else 0
+    if model and role is Role.SAMPLING:
+        config = _with_sampler_settings(config)
     vllm = service_settings.vllm_settings(config, size, config.num_workers(role), f"{role}_gpus")
     block = dict(config.cortex.inference_config)
     if role is Role.SAMPLING:
@@ -161,6 +176,7 @@ def job_body(config: ArcticRLClientConfig, model: ModelFacts | None) -> dict[str
     service_settings.check_passed_keys(config)
     if model is None and config.cortex.source and config.log_prob_gpus:
         raise ConfigError("On an arctic-rl server, the reference model cannot start from a checkpoint.")
+    keys = {*ENGINE_KEYS, *config.model_dump(include=SAMPLER_KEYS, exclude_defaults=True)}
     shortest, longest = CORTEX_TIMEOUT_RANGE_S
     body = {
         "sub_job_configs": [_sub_job(config, model, role) for role in config.roles],
@@ -168,6 +184,6 @@ def job_body(config: ArcticRLClientConfig, model: ModelFacts | None) -> dict[str
         "idle_timeout_seconds": config.cortex.idle_timeout_s,
         "pending_timeout_seconds": int(min(longest, max(shortest, config.startup_timeout_s))),
         "hardware": config.cortex.hardware,
-        "arctic_config": None if model else config.model_dump(mode="json", include=set(ENGINE_KEYS)),
+        "arctic_config": None if model else config.model_dump(mode="json", include=keys),
     }
     return {key: value for key, value in body.items() if value is not None}

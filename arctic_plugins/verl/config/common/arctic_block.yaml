@@ -5,6 +5,10 @@ url: null
 training_gpus: 1
 sampling_gpus: 1
 log_prob_gpus: null
+sampler: null
+sampling_tp_size: null
+# vLLM's own arguments. Add each with a leading "+".
+sampler_options: {}
 device: auto
 dtype: null
 merge_lora: false
@@ -41,7 +45,6 @@ cortex:
 
 # The keys of arctic-platform, so that its recipes still compose.
 colocate: null
-sampling_tp_size: null
 weight_sync: {cuda_ipc: null, low_memory: null}
 comms: {protocol: null, drop_position_ids: null}
 rollout:
