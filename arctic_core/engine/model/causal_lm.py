@@ -35,7 +35,7 @@ def _stop_at_head(hidden: Tensor) -> Tensor:
 
 
 class CausalLM:
-    """`probe.choose_paths` sets the last six attributes; their defaults are right for any model."""
+    """`probe.choose_paths` sets the last attributes; their defaults are right for any model."""
 
     def __init__(
         self,
@@ -72,6 +72,9 @@ class CausalLM:
         self.takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
 
         self.shares_prompts = False
+        self.tree_attention: Callable[[PrefixTree, torch.device, Sequence[int]], AttentionPlan] = (
+            TreeAttention
+        )
         self.logits_path: Literal["direct", "replayed", "full_forward"] = "full_forward"
         self.cache_argument: str | None = None
         self.cache_bytes_per_token = 0
@@ -114,7 +117,7 @@ class CausalLM:
         """The head's input as [tokens, width], and where in it each row's tokens are."""
         if self.shares_prompts:
             tree = PrefixTree.of(rows)
-            plan = TreeAttention(tree, self.device)
+            plan = self.tree_attention(tree, self.device, ())
             return self.packed_hidden_states(tree.token_ids, tree.positions, plan), tree.paths
         inputs = self.padded_inputs(rows)
         width = inputs["input_ids"].shape[1]
