@@ -6,7 +6,7 @@ from arctic_plugins.adapter.deepspeed_settings import training_settings
 from arctic_plugins.adapter.dotted_keys import flatten
 from arctic_plugins.adapter.remote_backend import OLD_PROTOCOLS
 
-OLD_KEYS = ("sampling_tp_size", "weight_sync", "comms", "rollout", "train")
+OLD_KEYS = ("weight_sync", "comms", "rollout", "train")
 
 
 def translate(block: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:

@@ -173,8 +173,7 @@ def actor_config(config: DictConfig) -> Any:
 def client_config(config: DictConfig) -> ArcticRLClientConfig:
     check_supported(config)
     given: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
-    chosen, ignored = old_keys.translate(given | {"sampling_tp_size": None})
-    chosen["sampling_tp_size"] = given.get("sampling_tp_size")
+    chosen, ignored = old_keys.translate(given)
     ignored += [
         key for key, usual in NO_EFFECT.items() if OmegaConf.select(config, key, default=usual) != usual
     ]

@@ -20,6 +20,7 @@ from arctic_plugins.verl.settings import (
     PLACEMENT,
     REF_PRECISION,
     SUPPORTED,
+    VLLM_DEFAULTS,
     client_config,
 )
 from tests.support.manual import DOCS
@@ -201,4 +202,5 @@ def test_the_manual_says_what_becomes_of_every_key():
 
     assert [key for key in _textual_keys() if not (key.endswith("_target_") or section_of(key))] == []
     assert {section_of(key) for key in SUPPORTED if not key.endswith("dtype")} == {"Refused"}
+    assert {section_of(f"rollout.{key}") for key in VLLM_DEFAULTS} == {"Honoured by the backend"}
     assert {section_of(key) for key in NO_EFFECT | PLACEMENT} == {"No effect, with a notice"}
