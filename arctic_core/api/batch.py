@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from arctic_core.api.balancing import balance
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Columns, Ints, Sample
 
@@ -78,28 +79,13 @@ class Batch:
         return self._select(order[run] for run in runs)
 
     def divide(self, count: int) -> list[tuple[Self, Ints]]:
-        """The same in `count` parts of about as many unique tokens. A prompt's rows stay together."""
-        order, rows, masks = self._order(), self.rows(self.token_ids), self.rows(self.loss_mask)
-        groups: list[list[int]] = []
-        sizes: list[int] = []
-        earlier_prompt = 0
-        for index, shared in zip(order, shared_with_previous([rows[index] for index in order]), strict=False):
-            # Where every token is a target, only what the rows share shows that they have a prompt.
-            first_target = int(masks[index].argmax())
-            prompt = first_target if first_target > 1 else max(2, len(rows[index]) // 4)
-            if not groups or shared < min(prompt, earlier_prompt):
-                groups.append([])
-                sizes.append(shared)
-            groups[-1].append(index)
-            sizes[-1] += len(rows[index]) - shared
-            earlier_prompt = prompt
-        shares: list[list[int]] = [[] for _ in range(count)]
-        loads = [0] * count
-        for size, group in sorted(zip(sizes, groups, strict=True), reverse=True):
-            lightest = loads.index(min(loads))
-            shares[lightest] += group
-            loads[lightest] += size
-        return list(self._select(shares))
+        """The same in `count` parts, of which the largest has few unique tokens. Some may be empty.
+
+        Rows with a common prefix stay together unless parting them makes the largest part smaller.
+        """
+        order, rows = self._order(), self.rows(self.token_ids)
+        shares = balance([rows[index] for index in order], count)
+        return list(self._select([order[place] for place in share] for share in shares))
 
     def _order(self) -> list[int]:
         has_targets = np.diff(self.target_offsets) > 0

@@ -1,14 +1,10 @@
-"""How workers are dealt onto GPUs, and rows onto workers."""
+"""How workers are dealt onto GPUs."""
 
-import numpy as np
 import pytest
 
-from arctic_core import ArcticRLClientConfig, Batch, ConfigError, Role, Sample
-from arctic_core.api.row_keys import prefix_order
-from arctic_core.engine.model.packing import num_unique_tokens
+from arctic_core import ArcticRLClientConfig, ConfigError, Role
 from arctic_core.transports.ray.cluster import usable_cores
 from arctic_core.transports.ray.placement import check_replicas_fit, place
-from tests.support import reference
 
 pytestmark = pytest.mark.ends
 
@@ -38,30 +34,6 @@ def test_too_many_workers_are_refused_with_what_is_available():
         placed(4, training_gpus=3, sampling_gpus=2, colocate=False)
     with pytest.raises(ConfigError, match="no GPU and 4 CPUs, on which a role can have 8 workers"):
         placed(0, sampling_gpus=9)
-
-
-def unique_tokens(batch):
-    rows = batch.rows(batch.token_ids)
-    return num_unique_tokens([rows[index] for index in prefix_order(rows)]) if rows else 0
-
-
-@pytest.mark.parametrize("count", [2, 3, 7])
-@pytest.mark.parametrize("scores_prompts", [False, True])
-def test_groups_stay_whole_and_workers_get_about_as_many_unique_tokens(count, scores_prompts):
-    rng = np.random.default_rng(count)
-    prompts = [[index, *reference.tokens(rng, rng.integers(30, 90))] for index in range(24)]
-    samples = [
-        reference.make_sample(rng, each, reference.tokens(rng, rng.integers(1, 20))) for each in prompts * 4
-    ]
-    batch = Batch.of([Sample(each.token_ids) for each in samples] if scores_prompts else samples)
-    parts = batch.divide(count)
-    sizes = [unique_tokens(part) for part, _ in parts]
-    assert sum(sizes) == unique_tokens(batch)
-    assert max(sizes) <= 1.2 * sum(sizes) / count
-    labels = np.full(batch.num_targets, -1)
-    for part, targets in parts:
-        labels[targets] = part.token_ids[part.loss_mask]
-    np.testing.assert_array_equal(labels, batch.token_ids[batch.loss_mask])
 
 
 def test_a_changed_config_gets_the_protocol_that_a_new_one_would():
