@@ -22,8 +22,8 @@ from arctic_core.engine.model.attention import (
     attend_partially,
     attend_partially_fused,
 )
+from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.packing import PrefixTree
-from arctic_core.engine.model.tree_attention import TreeAttention
 
 # One gather copies at most this much of a layer, or one span. On a CPU the copy then stays in its caches.
 GATHER_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
@@ -31,13 +31,14 @@ GATHER_BYTES = {"cpu": 4 << 20, "cuda": 256 << 20}
 PADDING_TOKENS = {"cpu": 512, "cuda": 32768}
 
 
-class PrefillAttention(TreeAttention):
+class PrefillAttention(AttentionPlan):
     """Computes each row's tokens from its start on. Token `k` of the tree is, or goes, in `slots[k]`."""
 
     def __init__(
-        self, kv: KVCache, tree: PrefixTree, starts: Sequence[int], slots: Ints, device: torch.device
+        self, kv: KVCache, tree: PrefixTree, starts: Sequence[int], slots: Ints, model: CausalLM
     ) -> None:
-        super().__init__(tree, device, starts)
+        device = model.device
+        self._plan = model.tree_attention(tree, device, starts)
         self.computed: Ints = np.concatenate(list(map(np.arange, starts, tree.bounds[1:])))
         """The tokens to run through the model."""
         self._kv, self._layer = kv, 0
@@ -51,7 +52,7 @@ class PrefillAttention(TreeAttention):
         self._layer += 1
         if self._all_slots is not None:
             key, value = _keys_and_values(storage.index_select(0, self._all_slots), 1, key.shape[-1])
-        return super().attend(query, key, value, rule, params)
+        return self._plan.attend(query, key, value, rule, params)
 
 
 def _keys_and_values(stored: Tensor, count: int, key_dim: int) -> tuple[Tensor, Tensor]:

@@ -120,7 +120,7 @@ class SharedDecoder(Decoder[Row]):
         for indices in self.model.micro_batches(rows, list(map(len, rows)), num_known):
             batch = [prefixes[index] for index in indices]
             tree = PrefixTree.of([prefix.token_ids for prefix in batch])
-            plan = PrefillAttention(self.kv, tree, *self._place(tree, batch), self.model.device)
+            plan = PrefillAttention(self.kv, tree, *self._place(tree, batch), self.model)
             hidden = self.model.packed_hidden_states(
                 tree.token_ids[plan.computed], tree.positions[plan.computed], plan
             )
