@@ -144,14 +144,13 @@ def _attend(
         return (score / softcap).tanh() * softcap
 
     lists: dict[str, Any] = {name: table[None, None] for name, table in tables.items()}
+    lengths = query.shape[2], key.shape[2]
     output, extras = flex_attention(
         query,
         key,
         value,
         score_mod=capped if softcap else None,
-        block_mask=BlockMask(
-            (query.shape[2], key.shape[2]), BLOCK_SIZE=(size, size), mask_mod=visible, **lists
-        ),
+        block_mask=BlockMask(lengths, BLOCK_SIZE=(size, size), mask_mod=visible, **lists),
         scale=scale,
         enable_gqa=True,
         return_aux=AuxRequest(lse=sinks is not None),

@@ -5,13 +5,16 @@ tile is such a run; it never looks at the rest of the batch.
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import to_device
@@ -29,6 +32,10 @@ from arctic_core.engine.model.saved_tensors import recompute_with
 TILE_TOKENS = {"cpu": 128, "cuda": 1024}
 # Each tile copies its ancestors' keys, so tiles under a deep prefix are allowed to be larger.
 ANCESTORS_PER_TILE_TOKEN = 4
+# A tile whose mask or scores would have more elements goes in slices, which the backward pass runs again.
+MAX_SCORES = 1 << 25
+# Not cuDNN, PyTorch's first choice on an H100: it builds a plan for each new shape, and most tiles have one.
+CUDA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -79,19 +86,18 @@ class TreeAttention(AttentionPlan):
         self._positions = to_device(tree.positions, device)
         self._subtree_ends = to_device(tree.subtree_ends, device)
         self._longest_row = max(map(len, tree.paths))
-        self._masks: dict[object, list[Tensor | None]] = {}
+        self._masks: dict[object, Tensor] = {}
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, rule: MaskRule, params: AttentionScoreParams
     ) -> Tensor:
-        fused = not params.softcap and params.sinks is None
-        masks = self._tile_masks(rule, query.dtype, fused)
+        limit = rule if rule.limits(self._longest_row) else None
         # One gather and one split, because the backward of a slice per tile would each fill a whole batch.
-        tiles = zip(
-            self._split_queries(query), self._split_keys(key), self._split_keys(value), masks, strict=True
-        )
-        attend_tile = _fused_attention if fused else _explicit_attention
-        outputs = [attend_tile(*tile, params).transpose(1, 2) for tile in tiles]
+        tiles = zip(self._split_queries(query), self._split_keys(key), self._split_keys(value), strict=True)
+        outputs = [
+            self._attend_tile(index, *states, limit, params).transpose(1, 2)
+            for index, states in enumerate(tiles)
+        ]
         if len(outputs) == 1:
             return outputs[0].contiguous()
         recompute = partial(torch.cat, [each.detach() for each in outputs], 1)
@@ -110,24 +116,46 @@ class TreeAttention(AttentionPlan):
             for copy, indices in zip(copies, self._tile_keys, strict=True)
         ]
 
-    def _tile_masks(self, rule: MaskRule, dtype: torch.dtype, fused: bool) -> list[Tensor | None]:
-        limit = rule if rule.limits(self._longest_row) else None
-        variant = (limit and limit.function, dtype, fused)
-        if variant not in self._masks:
-            self._masks[variant] = [
-                None
-                if fused and limit is None and tile.is_chain and len(tile.ancestors) <= tile.num_queries
-                else additive_mask(self._visible(tile, keys, limit), dtype)
-                for tile, keys in zip(self._tiles, self._tile_keys, strict=True)
-            ]
-        return self._masks[variant]
+    def _attend_tile(
+        self,
+        index: int,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        limit: MaskRule | None,
+        params: AttentionScoreParams,
+    ) -> Tensor:
+        tile, keys = self._tiles[index], self._tile_keys[index]
+        fused = not params.softcap and params.sinks is None
+        if fused and limit is None and tile.is_chain and len(tile.ancestors) <= tile.num_queries:
+            return _fused_attention(query, key, value, None, params)
+        attend = _fused_attention if fused else _explicit_attention
+        step = max(1, MAX_SCORES // (len(keys) * (1 if fused else query.shape[1])))
+        if tile.num_queries <= step:
+            variant = (index, limit and limit.function, query.dtype)
+            if variant not in self._masks:
+                self._masks[variant] = self._mask(tile.start, query, keys, limit)
+            return attend(query, key, value, self._masks[variant], params)
 
-    def _visible(self, tile: _Tile, keys: Tensor, limit: MaskRule | None) -> Tensor:
-        queries = torch.arange(tile.start, tile.end, device=keys.device)[:, None]
+        def attend_slice(offset: int, part: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            own = len(tile.ancestors) + offset
+            reach = limit.window if limit and limit.window and tile.is_chain else len(keys)
+            seen = slice(max(0, own + 1 - reach), own + part.shape[2])
+            mask = self._mask(tile.start + offset, part, keys[seen], limit)
+            return attend(part, key[:, :, seen], value[:, :, seen], mask, params)
+
+        outputs = [
+            checkpoint(attend_slice, count * step, part, key, value, use_reentrant=False)
+            for count, part in enumerate(query.split(step, dim=2))
+        ]
+        return torch.cat(outputs, 2)
+
+    def _mask(self, start: int, query: Tensor, keys: Tensor, limit: MaskRule | None) -> Tensor:
+        queries = torch.arange(start, start + query.shape[2], device=keys.device)[:, None]
         visible = (keys <= queries) & (queries < self._subtree_ends[keys])
         if limit is not None:
             visible &= limit.allows(self._positions[queries], self._positions[keys])
-        return visible
+        return additive_mask(visible, query.dtype)
 
 
 def _by_head(by_token: Tensor) -> Tensor:
@@ -150,15 +178,16 @@ def _fused_attention(
         key, value = _repeat_heads(key, query.shape[1]), _repeat_heads(value, query.shape[1])
     # A chain needs no mask once blank queries stand in for its few ancestors.
     num_blanks = key.shape[2] - query.shape[2] if mask is None else 0
-    output = scaled_dot_product_attention(
-        pad(query, (0, 0, num_blanks, 0)) if num_blanks else query,
-        key,
-        value,
-        attn_mask=mask,
-        is_causal=mask is None,
-        scale=params.scale,
-        enable_gqa=key.shape[1] != query.shape[1],
-    )
+    with sdpa_kernel(CUDA_KERNELS) if query.is_cuda else nullcontext():
+        output = scaled_dot_product_attention(
+            pad(query, (0, 0, num_blanks, 0)) if num_blanks else query,
+            key,
+            value,
+            attn_mask=mask,
+            is_causal=mask is None,
+            scale=params.scale,
+            enable_gqa=key.shape[1] != query.shape[1],
+        )
     return output[:, :, num_blanks:] if num_blanks else output
 
 
