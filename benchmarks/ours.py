@@ -60,11 +60,11 @@ def _tokenizer(work: Grpo, as_chat: bool = False) -> Any:
     return encode
 
 
-def _sampled(client: ArcticRLClient, work: Grpo, prompts: list[list[int]]) -> list[Sample]:
-    params = {"n": work.group_size, "max_tokens": work.new_tokens, "ignore_eos": True}
-    replies, samples = client.generate(prompts, params).result(), []
-    for index, advantage in enumerate(advantages([reply.text for reply in replies], work.group_size)):
-        prompt, reply = prompts[index // work.group_size], replies[index]
+def sampled(client: ArcticRLClient, prompts: list[list[int]], group_size: int, count: int) -> list[Sample]:
+    replies = client.generate(prompts, {"n": group_size, "max_tokens": count, "ignore_eos": True}).result()
+    texts, samples = [reply.text or str(reply.token_ids) for reply in replies], []
+    for index, advantage in enumerate(advantages(texts, group_size)):
+        prompt, reply = prompts[index // group_size], replies[index]
         pad, ones = [0] * len(prompt), np.ones(len(reply.token_ids))
         fields = [*pad, *ones], [*pad, *ones * advantage], pad + reply.logprobs
         samples.append(Sample(prompt + reply.token_ids, *fields))
@@ -75,7 +75,7 @@ def grpo(work: Grpo, as_chat: bool = False, **settings: Any) -> None:
     encode = _tokenizer(work, as_chat)
     with connected(work.model, **settings) as client:
         for texts in (clock := Clock()).turns(work.steps):
-            samples = _sampled(client, work, encode(texts))
+            samples = sampled(client, encode(texts), work.group_size, work.new_tokens)
             clock.lap("sampling")
             client.fwd_bwd(samples)
             client.step()
@@ -87,7 +87,7 @@ def every_op(work: Grpo, **settings: Any) -> None:
     encode = _tokenizer(work)
     with connected(work.model, keep_checkpoints=1, **settings) as client:
         for texts in (clock := Clock()).turns(work.steps):
-            samples = _sampled(client, work, encode(texts))
+            samples = sampled(client, encode(texts), work.group_size, work.new_tokens)
             clock.lap("generate")
             client.fwd_no_grad(samples).result()
             clock.lap("score")
@@ -103,12 +103,16 @@ def every_op(work: Grpo, **settings: Any) -> None:
             clock.lap("load")
 
 
+def update(client: ArcticRLClient, rows: list[tuple[list[int], int]]) -> None:
+    samples = [Sample(row, np.arange(len(row)) >= len(row) - count) for row, count in rows]
+    client.fwd_bwd(samples, "cross_entropy")
+    client.step().result()
+
+
 def training(work: Rows) -> None:
     with connected(work.model, sampling_gpus=0) as client:
         for rows in Clock().turns(work.steps):
-            samples = [Sample(row, np.arange(len(row)) >= len(row) - count) for row, count in rows]
-            client.fwd_bwd(samples, "cross_entropy")
-            client.step().result()
+            update(client, rows)
 
 
 def sampling(work: Requests, forgets: bool = False) -> None:
