@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("--frameworks", nargs="*", choices=FRAMEWORKS, default=list(FRAMEWORKS))
     options = parser.parse_args()
     disable_progress_bar()
-    logging.getLogger("arctic_core.client.client").setLevel(logging.ERROR)
+    logging.getLogger("arctic_core.client.model").setLevel(logging.ERROR)
     shorten_waits()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -4,7 +4,6 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, Self
 from urllib.parse import urlsplit
 
@@ -186,11 +185,6 @@ with warnings.catch_warnings():
             super().__init__(**plain)
 
 
-def _is_served(values: Mapping[str, Any]) -> bool:
-    """Whether a server runs the jobs. It has chosen its own sampler."""
-    return bool(values.get("url")) or values.get("backend") == "cortex"
-
-
 def _default_protocol(values: dict[str, Any]) -> str:
     if values.get("url"):
         return "http"
@@ -236,7 +230,7 @@ class ArcticRLClientConfig(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     cpu_threads: PositiveInt | None = None
 
-    sampler: str = Field(default_factory=lambda values: "arctic" if _is_served(values) else "auto")
+    sampler: str = "auto"
     sampling_tp_size: PositiveInt = 1
     sampler_options: dict[str, JsonValue] = Field(default_factory=dict)
 
@@ -251,6 +245,7 @@ class ArcticRLClientConfig(Settings):
 
     max_tokens_per_micro_batch: PositiveInt = 8192
     activation_checkpointing: bool | Literal["auto"] = "auto"
+    offload_optimizer: bool = False
     max_concurrent_sequences: PositiveInt = 256
     max_cache_tokens: PositiveInt | None = None
 
@@ -274,7 +269,7 @@ class ArcticRLClientConfig(Settings):
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed."""
         # The defaults of these depend on other keys.
-        derived = {"comm_protocol", "sampler", "startup_timeout_s"} - self.model_fields_set
+        derived = {"comm_protocol", "startup_timeout_s"} - self.model_fields_set
         kept = {key: value for key, value in self if key not in derived}
         return type(self)(**kept | changes)
 
@@ -299,7 +294,7 @@ class ArcticRLClientConfig(Settings):
                 f"sampling_gpus={self.sampling_gpus} is the total, and each replica takes sampling_tp_size="
                 f"{self.sampling_tp_size} of them. Make it a multiple."
             )
-        if self.sampler in MAY_BE_VLLM or _is_served(vars(self)):
+        if self.sampler in MAY_BE_VLLM or self.url or self.backend == "cortex":  # a server chooses its own
             check_vllm_options(self.sampler_options)
         elif self.sampler == "arctic" and (self.sampling_tp_size > 1 or self.sampler_options):
             raise ValueError(

@@ -84,8 +84,8 @@ def explained(error: Exception) -> Exception:
         return error
     return BackendError(
         "A worker ran out of memory. The weights are intact. For training, lower max_tokens_per_micro_batch, "
-        "set activation_checkpointing=True, use lora or raise training_gpus. For sampling, lower "
-        f"max_cache_tokens. PyTorch said: {error}"
+        "set activation_checkpointing=True or offload_optimizer=True, use lora or raise training_gpus. "
+        f"For sampling, lower max_cache_tokens. PyTorch said: {error}"
     )
 
 

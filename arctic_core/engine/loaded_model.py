@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -44,6 +45,8 @@ def dtype_name(tensor: Tensor) -> str:
 
 
 class LoadedModel:
+    is_trained = False
+
     def __init__(
         self,
         config: ArcticRLClientConfig,
@@ -56,14 +59,21 @@ class LoadedModel:
         self.shards = shards or Shards()
         self._offloaded: Offloaded | None = None
         with self.shards.collective_op():
-            # The reference model computes exactly as the trainer does, so that KL starts at 0.
             self.model = CausalLM(
-                config, device, fp32_weights=not for_sampling, stays_on_host=self.shards.world_size > 1
+                config, device, fp32_weights=self.is_trained, deferred=self.shards.world_size > 1
             )
             self.tokenizer = load_tokenizer(config)
-            with nullcontext() if config.head == "lm" else scalar_head.removed(self.model.module):
-                choose_paths(self.model, for_sampling=for_sampling)
-        self.shards.shard(self.model)
+            self.shards.shard(self.model)
+            probes = partial(self.shards.forward, partial(self._probe, for_sampling=for_sampling))
+            with torch.no_grad():
+                self.shards.with_weights(self.model, probes)
+
+    def _probe(self, *, for_sampling: bool) -> None:
+        def on_all_workers(holds: bool) -> bool:
+            return all(self.shards.all_gather_scalar(holds))
+
+        with nullcontext() if self.config.head == "lm" else scalar_head.removed(self.model.module):
+            choose_paths(self.model, on_all_workers, for_sampling=for_sampling)
 
     def capabilities(self) -> Capabilities:
         return Capabilities(

@@ -1,6 +1,7 @@
 """The outputs at a batch's targets, with logits made a bounded chunk at a time."""
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -9,26 +10,13 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.batch import Batch
-from arctic_core.api.outputs import HEADS
 from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.loaded_model import LoadedModel
+from arctic_core.engine.micro_batches import FILLER, MicroBatch, micro_batches
+from arctic_core.engine.model.long_prefix import PrefixKV
 from arctic_core.errors import StateError
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    rows: list[Ints]
-    positions: list[Ints]
-    """For each row, the positions of its targets."""
-    targets: Ints
-    """The batch's numbers for those targets."""
-    labels: Ints
-
-
-_NOTHING = np.zeros(0, np.int64)
-_FILLER = MicroBatch([np.zeros(1, np.int64)], [_NOTHING], _NOTHING, _NOTHING)
 
 
 @dataclass(frozen=True)
@@ -39,6 +27,11 @@ class Chunk:
     targets: Ints
     state_of_target: Tensor
     labels: Tensor
+
+
+Backward = Callable[[], None]
+Head = Callable[[Tensor, list[Chunk]], Tensor | None]
+"""Takes a micro-batch's states through the output head. In training it returns their gradient."""
 
 
 class Scorer(LoadedModel):
@@ -62,60 +55,70 @@ class Scorer(LoadedModel):
         if top_k:
             scores["top_logprobs"] = torch.zeros(count, top_k, device=device)
             scores["top_token_ids"] = torch.zeros(count, top_k, dtype=torch.int64, device=device)
-        for _, states, chunks in self._passes(batch):
+
+        def head(states: Tensor, chunks: list[Chunk]) -> None:
             for chunk in chunks:
                 scored = self._score(states[chunk.states], chunk, temperature, outputs, top_k)
                 targets = self.model.on_device(chunk.targets)
                 for name, column in scores.items():
                     column[targets] = scored[name]
+
+        self._run_passes(micro_batches(batch, self.model), head)
         return {name: column.cpu().numpy() for name, column in scores.items()}
 
-    @property
-    def _shift(self) -> int:
-        return HEADS[self.config.head].shift
+    def _run_passes(self, own: list[MicroBatch], head: Head) -> None:
+        """All workers take each pass in step. One with nothing left at that point runs a filler."""
+        prefixes = deque(each for each in own if each.children)
+        independent = deque(each for each in own if not each.children)
 
-    def _passes(self, batch: Batch) -> Iterator[tuple[MicroBatch, Tensor, list[Chunk]]]:
-        """Each micro-batch's forward pass. A worker with fewer than another makes up for it with fillers."""
-        own = list(self._micro_batches(batch))
-        count = int(max(self.shards.all_gather_scalar(len(own))))
-        for index, micro_batch in enumerate(own + [_FILLER] * (count - len(own)), 1):
+        def anyone_has(*queues: deque[MicroBatch]) -> bool:
+            return any(self.shards.all_gather_scalar(any(queues)))
+
+        def run_next(waiting: deque[MicroBatch], past: PrefixKV | None, num_held: int) -> Backward | None:
             if self.is_abandoned():
                 raise StateError("The op was cancelled before its end.")
-            states, chunks = self.shards.forward(
-                partial(self._predicting_states, micro_batch), is_last=index == count
+            micro_batch = (waiting or independent or deque([FILLER])).popleft()
+            record = PrefixKV(len(micro_batch.rows[0])) if micro_batch.children else None
+            run = partial(
+                self._hidden_states, micro_batch.rows, past if micro_batch.start else None, record, num_held
             )
-            yield micro_batch, states, chunks
+            states, chunks = self.shards.forward(partial(self._predicting_states, micro_batch, run))
+            gradient = head(states, chunks)
+            children = deque(micro_batch.children)
+            while anyone_has(children):
+                held = num_held + self.model.num_tokens(micro_batch.rows) - micro_batch.start
+                if backward := run_next(children, record, held):
+                    self.shards.backward(backward, is_last=False)
+            if gradient is None:
+                return None
+            tensors, gradients = zip((states, gradient), *(record.gradients() if record else ()), strict=True)
+            return partial(torch.autograd.backward, tensors, gradients)
 
-    def _micro_batches(self, batch: Batch) -> Iterator[MicroBatch]:
-        rows, positions, lengths = [], [], []
-        for token_ids, mask in zip(batch.rows(batch.token_ids), batch.rows(batch.loss_mask), strict=True):
-            if mask.any():
-                positions.append(np.flatnonzero(mask))
-                lengths.append(len(token_ids))
-                # Later tokens change no output, but they do count for LongRoPE.
-                whole = self.model.past_rope_switch(len(token_ids))
-                rows.append(token_ids if whole else token_ids[: positions[-1][-1] + 1 - self._shift])
-        labels = batch.token_ids[batch.loss_mask]
-        bounds = np.cumsum([0, *map(len, positions)])
-        for indices in self.model.micro_batches(rows, lengths):
-            targets = np.concatenate([np.arange(bounds[index], bounds[index + 1]) for index in indices])
-            yield MicroBatch(
-                [rows[i] for i in indices], [positions[i] for i in indices], targets, labels[targets]
-            )
+        def run_all() -> None:
+            has_more = anyone_has(prefixes, independent)
+            while has_more:
+                backward = run_next(prefixes, None, 0)
+                has_more = anyone_has(prefixes, independent)
+                if backward:
+                    self.shards.backward(backward, is_last=not has_more)
+                del backward
 
-    def _hidden_states(self, rows: list[Ints]) -> tuple[Tensor, list[Ints]]:
-        return self.model.hidden_states(rows)
+        self.shards.with_weights(self.model, run_all)
 
-    def _predicting_states(self, micro_batch: MicroBatch) -> tuple[Tensor, list[Chunk]]:
-        hidden, paths = self._hidden_states(micro_batch.rows)
+    def _hidden_states(
+        self, rows: list[Ints], past: PrefixKV | None, record: PrefixKV | None, num_held_tokens: int
+    ) -> tuple[Tensor, list[Ints]]:
+        return self.model.hidden_states(rows, past, record)
+
+    def _predicting_states(
+        self, micro_batch: MicroBatch, run: Callable[[], tuple[Tensor, list[Ints]]]
+    ) -> tuple[Tensor, list[Chunk]]:
+        hidden, paths = run()
         if torch.is_grad_enabled() and not hidden.requires_grad:  # under an adapter on the head alone
             hidden = hidden.requires_grad_()
-        if micro_batch is _FILLER:
+        if not len(micro_batch.targets):
             return hidden[:0], []
-        # The one shift: the state at a position predicts the token at the next.
-        sources = np.concatenate(
-            [path[at - self._shift] for path, at in zip(paths, micro_batch.positions, strict=True)]
-        )
+        sources = np.concatenate([path[at] for path, at in zip(paths, micro_batch.sources, strict=True)])
         needed, state_of_target = np.unique(sources, return_inverse=True)
         order = np.argsort(state_of_target, kind="stable")
         width = self.model.vocab_size if self.config.head == "lm" else 1

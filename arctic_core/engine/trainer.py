@@ -17,15 +17,20 @@ from arctic_core.api.sampler_engine import Shapes, WeightPiece, differences
 from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.checkpoint.export import export
 from arctic_core.engine.checkpoint.store import CheckpointStore, SavedCheckpoint
+from arctic_core.engine.devices import free_memory, working_memory
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loaded_model import total_norm
 from arctic_core.engine.loading.lora import adapter_off
-from arctic_core.engine.memory.activation_checkpointing import enable_recomputation
+from arctic_core.engine.memory.activation_checkpointing import ActivationCheckpointing
 from arctic_core.engine.memory.activation_reuse import ActivationCache
-from arctic_core.engine.scorer import Scorer
+from arctic_core.engine.micro_batches import MicroBatch, micro_batches
+from arctic_core.engine.model.long_prefix import PrefixKV
+from arctic_core.engine.optimizer import ADAM_STATE, MOMENTS, AdamW
+from arctic_core.engine.scorer import Chunk, Head, Scorer
 from arctic_core.errors import CheckpointError, StateError
 
-ADAM_STATE = ("step", "exp_avg", "exp_avg_sq")
+# The rest is for a layer's temporaries, logits and the gathered weights.
+FREE_MEMORY_SHARE = 0.5
 
 
 class Weights(TypedDict):
@@ -35,19 +40,16 @@ class Weights(TypedDict):
     version: int
 
 
-def _blank_moments(parameter: Tensor) -> dict[str, Tensor]:
-    step = torch.zeros((), device=parameter.device)
-    return {"step": step, "exp_avg": torch.zeros_like(parameter), "exp_avg_sq": torch.zeros_like(parameter)}
-
-
 class Trainer(Scorer):
+    is_trained = True
+
     def __init__(
         self, config: ArcticRLClientConfig, device: torch.device, shards: Shards | None = None
     ) -> None:
         super().__init__(config, device, shards)
-        enable_recomputation(self.model)
+        self._checkpointing = ActivationCheckpointing(self.model)
         may_keep = self.shards.world_size == 1 and config.activation_checkpointing is not True
-        self._activations = ActivationCache(self.model, allowed=may_keep)
+        self._activations = ActivationCache(self.model, self._checkpointing, allowed=may_keep)
         self._is_reference = False
         self.global_step = 0
         self._parameters: dict[str, Any] = {
@@ -55,7 +57,7 @@ class Trainer(Scorer):
             for name, parameter in self.model.module.named_parameters()
             if parameter.requires_grad
         }
-        self._optimizer = torch.optim.AdamW(self._parameters.values(), fused=True)
+        self._optimizer = AdamW(self.shards, offload=config.offload_optimizer)
         self._store = CheckpointStore(config, self.shards)
         self.outbox: Any = None
         """What a weight transfer has laid out for the sampler to fetch."""
@@ -73,13 +75,34 @@ class Trainer(Scorer):
         finally:
             self._is_reference = False
 
-    def _hidden_states(self, rows: list[Ints]) -> tuple[Tensor, list[Ints]]:
+    def _run_passes(self, own: list[MicroBatch], head: Head) -> None:
+        self._checkpointing.budget = self._activation_budget()
+        super()._run_passes(own, head)
+
+    def _activation_budget(self) -> int:
+        """Gradients and moments that do not exist yet will come out of what is free now."""
+        moments = 0 if self.config.offload_optimizer and self.model.device.type != "cpu" else len(MOMENTS)
+        with torch.no_grad():
+            to_come = sum(
+                self.shards.local(each).nbytes
+                * ((each.grad is None) + moments * (each not in self._optimizer.state))
+                for each in self._parameters.values()
+            )
+        free = free_memory(self.model.device) - to_come
+        return min(working_memory(self.model.device), int(free * FREE_MEMORY_SHARE))
+
+    def _hidden_states(
+        self, rows: list[Ints], past: PrefixKV | None, record: PrefixKV | None, num_held_tokens: int
+    ) -> tuple[Tensor, list[Ints]]:
+        self._checkpointing.num_held_tokens = num_held_tokens
+        if past or record:
+            return self.model.hidden_states(rows, past, record)
         if torch.is_grad_enabled():
-            return self._activations.take(rows) or super()._hidden_states(rows)
+            return self._activations.take(rows) or self.model.hidden_states(rows)
         if self._is_reference or not self._activations.should_keep(rows):
-            return super()._hidden_states(rows)
+            return self.model.hidden_states(rows)
         with torch.enable_grad():
-            self._activations.keep(rows, states := super()._hidden_states(rows))
+            self._activations.keep(rows, states := self.model.hidden_states(rows))
         return states
 
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
@@ -95,9 +118,8 @@ class Trainer(Scorer):
     def _accumulate(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         fields = {name: self.model.on_device(values) for name, values in batch.fields.items()}
         sums: defaultdict[str, Tensor] = defaultdict(lambda: self.model.on_device(0.0).double())
-        num_tokens = 0
-        self._activations.narrow_to(each.rows for each in self._micro_batches(batch))
-        for micro_batch, states, chunks in self._passes(batch):
+
+        def head(states: Tensor, chunks: list[Chunk]) -> Tensor:
             state_gradients: list[Any] = [states.detach()[:0]]
             for chunk in chunks:
                 # Going back through the head chunk by chunk frees each chunk's logits before the next.
@@ -110,15 +132,24 @@ class Trainer(Scorer):
                 state_gradients.append(own_states.grad)
                 for name, share in shares.items():
                     sums[name] += share
-            states.backward(torch.cat(state_gradients))
-            num_tokens += self.model.num_tokens(micro_batch.rows) if chunks else 0
+            return torch.cat(state_gradients)
+
+        own = micro_batches(batch, self.model)
+        self._activations.narrow_to(each.rows for each in own)
+        self._run_passes(own, head)
+        num_tokens = sum(each.num_tokens(self.model) for each in own)
         totals = {name: float(total) for name, total in sums.items()}
         counts = {"num_targets": float(batch.num_targets), "num_computed_tokens": float(num_tokens)}
         return LossResult(totals.pop("loss", 0.0), totals | counts)
 
+    def _free_gradients(self) -> None:
+        for parameter in self._parameters.values():
+            parameter.grad = None
+
     def discard_gradients(self) -> None:
         # Buffers that are freed and made again amid activations fragment the heap.
-        self._optimizer.zero_grad(set_to_none=False)
+        if gradients := [self.shards.local(each.grad) for each in self._with_gradients().values()]:
+            torch._foreach_zero_(gradients)
         self._has_gradient = self._gradient_is_partial = False
         self._activations.end_step()
 
@@ -133,43 +164,38 @@ class Trainer(Scorer):
             raise StateError("There is no gradient to apply. Call fwd_bwd before each step.")
         settings = optimizer or self.config.optimizer
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
+        self.shards.finish_gradients()
         gradients = self._gradients()
-        new_moments = {parameter: _blank_moments(parameter) for parameter in self._lacking_moments()}
-        norm = math.hypot(*self.shards.all_gather_scalar(total_norm(gradients)))
+        state = self._optimizer.state_for(self._with_gradients().values())
+        staging = self._optimizer.staging(state)
+        own_norm = total_norm(piece.rows for piece in self.shards.pieces(gradients))
+        norm = math.hypot(*self.shards.all_gather_scalar(own_norm))
         if skipped := not math.isfinite(norm):
             self.discard_gradients()
             return StepResult(norm, self.global_step, rate, skipped)
         if settings.max_grad_norm is not None and norm > settings.max_grad_norm:
-            torch._foreach_mul_(gradients, settings.max_grad_norm / (norm + 1e-6))
-        self._optimizer.state.update(new_moments)
-        self._optimizer.param_groups[0].update(
-            settings.model_dump(include={"betas", "eps", "weight_decay"}), lr=rate
-        )
-        self._optimizer.step()
+            scale = settings.max_grad_norm / (norm + 1e-6)
+            torch._foreach_mul_(list(map(self.shards.local, gradients.values())), scale)
+        self._optimizer.step(state, staging, settings, rate)
         self.global_step += 1
         self.discard_gradients()
         return StepResult(norm, self.global_step, rate, skipped)
 
-    def _gradients(self) -> list[Tensor]:
+    def _gradients(self) -> dict[str, Tensor]:
         """A weight that has ever had a gradient has one at every step, if only zeros, also after a load."""
         untouched = all(parameter.grad is None for parameter in self._parameters.values())
         for parameter in self._optimizer.state or (self._parameters.values() if untouched else ()):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return [self.shards.local(each.grad) for each in self._parameters.values() if each.grad is not None]
+        return {name: each.grad for name, each in self._with_gradients().items()}
 
-    def _lacking_moments(self) -> list[Tensor]:
-        """Adam would make them itself, and be left with some of them if memory ran out."""
-        return [
-            each
-            for each in self._parameters.values()
-            if each.grad is not None and each not in self._optimizer.state
-        ]
+    def _with_gradients(self) -> dict[str, Any]:
+        return {name: each for name, each in self._parameters.items() if each.grad is not None}
 
     def empty_cache(self) -> None:
         self._activations.clear()
         if not self._has_gradient:
-            self._optimizer.zero_grad(set_to_none=True)
+            self._free_gradients()
         super().empty_cache()
 
     def _shapes(self) -> Shapes:
@@ -205,10 +231,8 @@ class Trainer(Scorer):
         trained = [] if weights_only else self._saved_parameters(saved)
         self.shards.barrier()
         self.discard_gradients()
-        self._optimizer.zero_grad(set_to_none=True)
-        moments = {each: self._optimizer.state.get(each) or _blank_moments(each) for each in trained}
-        self._optimizer.state.clear()
-        self._optimizer.state.update(moments)
+        self._free_gradients()
+        moments = self._optimizer.state = self._optimizer.state_for(trained)
         saved.read_into("model", self.model.tensors(), self.shards)
         if trained:
             saved.read_into("optimizer", self._named_moments(moments), self.shards)
@@ -250,5 +274,7 @@ class Trainer(Scorer):
         return CheckpointResult(path, self.global_step)
 
     def _held_tensors(self) -> list[Tensor]:
-        gradients = [each.grad for each in self._parameters.values() if each.grad is not None]
-        return [*super()._held_tensors(), *gradients, *self._named_moments(self._optimizer.state).values()]
+        gradients = [each.grad for each in self._with_gradients().values()]
+        moments = self._named_moments(self._optimizer.state).values()
+        on_device = [each for each in moments if each.device.type == self.model.device.type]
+        return [*super()._held_tensors(), *gradients, *on_device]

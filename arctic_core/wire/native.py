@@ -50,6 +50,7 @@ ENGINE_KEYS = (
     "max_seq_len",
     "max_tokens_per_micro_batch",
     "activation_checkpointing",
+    "offload_optimizer",
     "max_concurrent_sequences",
     "max_cache_tokens",
 )

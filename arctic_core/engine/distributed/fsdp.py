@@ -1,52 +1,30 @@
 """Weights, gradients and optimizer state divided among workers by FSDP2."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from arctic_core.api.sampler_engine import WeightPiece
 from arctic_core.engine.devices import release_memory, working_memory
 from arctic_core.engine.distributed import fsdp_backports
+from arctic_core.engine.distributed.roll_call import RollCall
 from arctic_core.engine.distributed.shards import Shards
-from arctic_core.engine.loading.text_part import other_towers
+from arctic_core.engine.loading.text_part import other_towers, repeated_layers
 from arctic_core.engine.model.causal_lm import CausalLM
+from arctic_core.engine.model.precision import Root, named_tensors, with_rounded
 from arctic_core.errors import OtherWorkerError
 
 T = TypeVar("T")
-
-
-class _Root(nn.Module):
-    """The engine leaves the model's own forward pass at the head, where FSDP would not see it end."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], T]) -> T:
-        return work()
-
-
-class _AfterHealthCheck:
-    """One of FSDP's collectives, entered only when every worker is known to be about to."""
-
-    def __init__(self, health_check: Callable[[], Any], collective: Callable[..., Any]) -> None:
-        self._health_check, self._collective = health_check, collective
-
-    def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(*size, dtype=dtype, device=device)
-
-    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **options: Any) -> Any:
-        self._health_check()
-        return self._collective(output_tensor, input_tensor, **options)
 
 
 def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
@@ -76,15 +54,29 @@ def _reduce_scatter_on_cpu(output: Tensor, whole: Tensor, **_: Any) -> None:
         output += part
 
 
-class FsdpShards(Shards):
-    """A worker that fails, as for lack of memory, says so at the next health check. So no collective is left
-    half entered, the others stop too, and all keep their weights."""
+def _take_values(module: nn.Module, replicated: list[str]) -> dict[str, Tensor]:
+    """Leaves the weights on `meta`, since FSDP would move each whole one to the device to divide it."""
+    values = named_tensors(module, remove_duplicate=False)
+    blanks: dict[Tensor, nn.Parameter] = {}
+    for name, tensor in values.items():
+        is_weight = isinstance(tensor, nn.Parameter)
+        device = "meta" if is_weight and name not in replicated else "cpu"
+        blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+        if is_weight:  # a tied weight stays one
+            blank = blanks.setdefault(tensor, nn.Parameter(blank, tensor.requires_grad))
+        path, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(path), attribute, blank)
+    return values
 
+
+class FsdpShards(Shards):
     def __init__(
         self, store: Any, rank: int, world_size: int, device: torch.device, timeout_s: float
     ) -> None:
         self.rank, self.world_size, self._device = rank, world_size, device
         self._units: list[Any] = []
+        self._replicated: list[Any] = []
+        self._roll_call = RollCall(device)
         if device.type == "cuda":
             torch.cuda.set_device(device)
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
@@ -93,52 +85,60 @@ class FsdpShards(Shards):
         )
 
     def shard(self, model: CausalLM) -> None:
-        if model.logits_path == "replayed":  # a replay gathers every layer, and workers differ in how often
-            model.logits_path = "full_forward"
-        mesh = init_device_mesh(self._device.type, (self.world_size,))
+        module, mesh = model.module, init_device_mesh(self._device.type, (self.world_size,))
         # A small model stays gathered through all of an op's micro-batches, which saves most of the traffic.
-        size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in model.module.parameters())
-        with self.collective_op():
-            fits = size <= min(self.all_gather_scalar(working_memory(self._device)))
-        layers = [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-        # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
-        towers = [tower for tower in other_towers(model.module) if tower not in layers]
-        units: list[Any] = [
-            fully_shard(layer, mesh=mesh, reshard_after_forward=True)
-            for layer in [*reversed(layers), *towers]
+        size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
+        fits = size <= min(self.all_gather_scalar(working_memory(self._device)))
+        self._is_mixed = model.dtype != torch.float32
+        # FSDP gathers a layer in one type, so the few weights that must stay in fp32 are not divided.
+        replicated = [
+            name
+            for name, weight in module.named_parameters()
+            if weight.is_floating_point() and weight.dtype != model.dtype and name not in model.rounded_names
         ]
-        # The head is in the root, and runs after the root's forward pass.
-        self._root: Any = fully_shard(_Root(model.module), mesh=mesh, reshard_after_forward=False)
+        values = _take_values(module, replicated)
+        self._replicated = [module.get_parameter(name) for name in replicated]
+        policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        divide: Any = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=set(self._replicated))
+        layers = repeated_layers(module)
+        # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
+        towers = [tower for tower in other_towers(module) if tower not in layers]
+        units = [divide(layer, reshard_after_forward=True) for layer in [*reversed(layers), *towers]]
+        # The engine leaves the model's own forward pass at the head, where FSDP would not see it end.
+        self._root: Any = divide(Root(module), reshard_after_forward=False)
         self._units = [*units, self._root]
+        self._root.to_empty(device=self._device)
+        with torch.no_grad():
+            for name, tensor in named_tensors(module, remove_duplicate=False).items():
+                self.local(tensor).copy_(self.own_rows(values.pop(name), like=tensor))
+        self._replicated = [module.get_parameter(name) for name in replicated]
+        self._sum_gradients(mesh.get_group())
+        self.keep_gathered(fits)
+        release_memory()
+
+    def _sum_gradients(self, group: Any) -> None:
         on_cpu = self._device.type == "cpu"
-        gather: Any = _all_gather_on_cpu if on_cpu else fsdp_backports.all_gather
-        reduce: Any = _reduce_scatter_on_cpu if on_cpu else fsdp_backports.reduce_scatter
+        gather = self._roll_call.announced(_all_gather_on_cpu if on_cpu else fsdp_backports.all_gather, group)
+        reduce = self._roll_call.announced(
+            _reduce_scatter_on_cpu if on_cpu else fsdp_backports.reduce_scatter, group
+        )
         for unit in self._units:
-            unit.set_custom_all_gather(_AfterHealthCheck(self.barrier, gather))
-            unit.set_custom_reduce_scatter(_AfterHealthCheck(self.barrier, reduce))
+            unit.set_custom_all_gather(gather)
+            unit.set_custom_reduce_scatter(reduce)
             unit.set_gradient_divide_factor(1.0)  # the loss's weights already hold its mean
             unit.set_force_sum_reduction_for_comms(True)
         fsdp_backports.reduce_unused_weights(self._units)  # such as an expert that got no token here
-        self.keep_gathered(fits)
-        model.device = self._device
-        release_memory()
 
     def keep_gathered(self, stays_gathered: bool) -> None:
         self._stays_gathered = stays_gathered
         for layer in self._units[:-1]:
             layer.set_reshard_after_forward(not stays_gathered)
-        self._root.set_reshard_after_backward(not stays_gathered)
-
-    def _health_check(self, value: float, *, failed: bool) -> Tensor:
-        answers = torch.empty(self.world_size * 2, dtype=torch.float64)
-        fsdp_backports.all_gather(answers, torch.tensor([value, failed], dtype=torch.float64))
-        return answers.view(self.world_size, 2)
+            layer.set_reshard_after_backward(not stays_gathered)
+        # The head is in the root, and runs between the root's forward and backward passes.
+        self._root.set_reshard_after_backward(False, recurse=False)
 
     def all_gather_scalar(self, value: float) -> list[float]:
-        values, failed = self._health_check(value, failed=False).T.tolist()
-        if any(failed):
-            raise OtherWorkerError(f"Worker {failed.index(1)} failed.")
-        return list(values)
+        return self._roll_call.values(value)
 
     @contextmanager
     def collective_op(self) -> Iterator[None]:
@@ -147,8 +147,9 @@ class FsdpShards(Shards):
             self.barrier()
         except BaseException as error:
             if not isinstance(error, OtherWorkerError):
+                traceback.clear_frames(error.__traceback__)  # to make room for the others' collectives
                 with suppress(RuntimeError):  # the failure may be that a worker has died
-                    self._health_check(0.0, failed=True)
+                    self._roll_call.report_failure()
             if self._units:
                 self._reset_after_failure()
             raise
@@ -157,7 +158,7 @@ class FsdpShards(Shards):
                 unit.reshard()
 
     def _reset_after_failure(self) -> None:
-        for weight in self._root.parameters():
+        for weight in set(self._root.parameters()) - set(self._replicated):
             if not isinstance(weight, DTensor):  # gathered, with a gradient that was never reduced
                 weight.grad = None
         fsdp_backports.reset_after_failure(self._root, self._units)
@@ -168,10 +169,29 @@ class FsdpShards(Shards):
         dist.broadcast_object_list(box, device=torch.device("cpu"))
         return box[0]
 
-    def forward(self, run: Callable[[], T], *, is_last: bool) -> T:
-        self._root.set_requires_gradient_sync(is_last or not self._stays_gathered)
+    def with_weights(self, model: CausalLM, work: Callable[[], T]) -> T:
+        buffers = model.rounded_names & dict(model.module.named_buffers()).keys()  # FSDP rounds the rest
+        return with_rounded(model.module, buffers, model.dtype, work)
+
+    def forward(self, run: Callable[[], T]) -> T:
         result: T = self._root(run)
         return result
+
+    def backward(self, run: Callable[[], None], *, is_last: bool) -> None:
+        # In bf16, FSDP would hold the unreduced sums where a failed pass cannot clear them.
+        self._root.set_requires_gradient_sync(is_last or self._is_mixed or not self._stays_gathered)
+        run()
+
+    def finish_gradients(self) -> None:
+        if trained := [weight for weight in self._replicated if weight.requires_grad]:
+            own = [torch.zeros_like(each) if each.grad is None else each.grad for each in trained]
+            total = torch.cat([each.flatten() for each in own])
+            self.barrier()
+            dist.all_reduce(total)
+            for weight, gradient, part in zip(
+                trained, own, total.split([each.numel() for each in own]), strict=True
+            ):
+                weight.grad = gradient.copy_(part.view_as(gradient))
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor.to_local() if isinstance(tensor, DTensor) else tensor

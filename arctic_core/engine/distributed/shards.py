@@ -8,6 +8,7 @@ from torch import Tensor
 
 from arctic_core.api.sampler_engine import WeightPiece
 from arctic_core.engine.model.causal_lm import CausalLM
+from arctic_core.engine.model.precision import with_rounded
 
 T = TypeVar("T")
 
@@ -34,9 +35,20 @@ class Shards:
     def broadcast(self, value: T) -> T:
         return value
 
-    def forward(self, run: Callable[[], T], *, is_last: bool) -> T:
+    def with_weights(self, model: CausalLM, work: Callable[[], T]) -> T:
+        """All the passes of an op, with the weights in the type that they compute in."""
+        return with_rounded(model.module, model.rounded_names, model.dtype, work)
+
+    def forward(self, run: Callable[[], T]) -> T:
         """One micro-batch's forward pass. Every worker must run as many."""
         return run()
+
+    def backward(self, run: Callable[[], None], *, is_last: bool) -> None:
+        """Its backward pass. Every worker must take the two kinds in the same order."""
+        run()
+
+    def finish_gradients(self) -> None:
+        """Sums over the workers what the backward passes have not."""
 
     def local(self, tensor: Tensor) -> Tensor:
         return tensor

@@ -83,11 +83,12 @@ def _auto_class(architecture: Any, *, whole: bool) -> Any:
 
 
 def meta_model(config: ArcticRLClientConfig, architecture: Any, *, whole: bool) -> Any:
-    """The model without weights."""
+    return _without_weights(_auto_class(architecture, whole=whole), config, architecture)
+
+
+def _without_weights(auto_class: Any, config: ArcticRLClientConfig, architecture: Any) -> Any:
     with torch.device("meta"):
-        return _auto_class(architecture, whole=whole).from_config(
-            copy.deepcopy(architecture), trust_remote_code=config.trust_remote_code
-        )
+        return auto_class.from_config(copy.deepcopy(architecture), trust_remote_code=config.trust_remote_code)
 
 
 def meta_text_model(architecture: Any) -> Any | None:
@@ -99,7 +100,7 @@ def meta_text_model(architecture: Any) -> Any | None:
         return AutoModelForCausalLM.from_config(text)
 
 
-def loading_options(architecture: Any, dtype: torch.dtype) -> dict[str, Any]:
+def _loading_options(architecture: Any, dtype: torch.dtype) -> dict[str, Any]:
     # transformers' SDPA path silently leaves out the cap on attention scores.
     capped = getattr(architecture.get_text_config(), "attn_logit_softcapping", None)
     return {"dtype": dtype, "attn_implementation": "eager" if capped else None, "output_loading_info": True}
@@ -113,41 +114,49 @@ def refuse_missing(config: ArcticRLClientConfig, missing: Iterable[str]) -> None
         )
 
 
-def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool = False) -> Any:
+def load_module(
+    config: ArcticRLClientConfig, dtype: torch.dtype, *, whole: bool = False, deferred: bool = False
+) -> Any:
     """`whole` asks for a multimodal checkpoint's own class, once its text part is known to be complete."""
-    name, architecture, source = config.model_name, load_architecture(config), find_source(config)
-    options = loading_options(architecture, dtype)
+    architecture = load_architecture(config)
     with as_model_error(config):
-        if quantization(source):
-            module, report = _load_dequantized(config, architecture, source, options, whole=whole)
-        else:
-            # Given no config, some releases drop `dtype` when they take a multimodal model's text part.
-            module, report = _auto_class(architecture, whole=whole).from_pretrained(
-                name, config=architecture, trust_remote_code=config.trust_remote_code, **options
-            )
-            StoredWeights(source)  # which refuses quantized weights that the config does not declare
+        auto_class = _auto_class(architecture, whole=whole)
+        module, missing = load_as(auto_class, config, architecture, dtype, deferred=deferred)
     if not whole:
-        refuse_missing(config, report["missing_keys"])
+        refuse_missing(config, missing)
+    return module
+
+
+def load_as(
+    auto_class: Any, config: ArcticRLClientConfig, architecture: Any, dtype: torch.dtype, *, deferred: bool
+) -> tuple[Any, list[str]]:
+    """The model, and the weights that its files lack. `deferred` leaves the others unread."""
+    source, options = find_source(config), _loading_options(architecture, dtype)
+    if deferred or quantization(source):
+        stored = StoredWeights(source)
+        read = stored.deferred if deferred else stored.__getitem__
+        tensors = {name: read(name).to(dtype) if stored.is_quantized(name) else read(name) for name in stored}
+        module, report = _from_tensors(auto_class, config, architecture, tensors, options)
+        if generation := source.first_of("generation_config.json"):
+            module.generation_config = GenerationConfig.from_pretrained(generation.parent)
+    else:
+        # Given no config, some releases drop `dtype` when they take a multimodal model's text part.
+        module, report = auto_class.from_pretrained(
+            config.model_name, config=architecture, trust_remote_code=config.trust_remote_code, **options
+        )
+        StoredWeights(source)  # which refuses quantized weights that the config does not declare
     # Dropout stays off in training too: it would move the ratio from 1 before any update.
-    return (module.float() if dtype == torch.float32 else module).eval()
+    return (module.float() if dtype == torch.float32 else module).eval(), list(report["missing_keys"])
 
 
-def _load_dequantized(
-    config: ArcticRLClientConfig, architecture: Any, source: Source, options: dict[str, Any], *, whole: bool
-) -> tuple[Any, Any]:
+def _from_tensors(
+    auto_class: Any, config: ArcticRLClientConfig, architecture: Any, tensors: Any, options: dict[str, Any]
+) -> Any:
     for each in (architecture, architecture.get_text_config()):
         vars(each).pop("quantization_config", None)
-    stored = StoredWeights(source)
-    tensors = {
-        name: stored[name].to(options["dtype"]) if stored.is_quantized(name) else stored[name]
-        for name in stored
-    }
-    empty = meta_model(config, architecture, whole=whole)
+    empty = _without_weights(auto_class, config, architecture)
     own = architecture if type(empty.config) is type(architecture) else architecture.get_text_config()
-    module, report = type(empty).from_pretrained(None, config=own, state_dict=tensors, **options)
-    if generation := source.first_of("generation_config.json"):
-        module.generation_config = GenerationConfig.from_pretrained(generation.parent)
-    return module, report
+    return type(empty).from_pretrained(None, config=own, state_dict=tensors, **options)
 
 
 def load_tokenizer(config: ArcticRLClientConfig) -> Any | None:

@@ -22,7 +22,7 @@ STORED_NAMES = ("score", "classifier", "value_head", "v_head.summary")
 LANGUAGE_MODELS = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
-def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
+def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, deferred: bool = False) -> Any:
     architecture, source = pretrained.load_architecture(config), pretrained.find_source(config)
     if quantization(source):
         raise ModelError(
@@ -30,17 +30,13 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype) -> Any:
         )
     architecture.num_labels = 1
     with pretrained.as_model_error(config):
-        module, report = AutoModelForTokenClassification.from_pretrained(
-            config.model_name,
-            config=architecture,
-            trust_remote_code=config.trust_remote_code,
-            **pretrained.loading_options(architecture, dtype),
+        module, missing = pretrained.load_as(
+            AutoModelForTokenClassification, config, architecture, dtype, deferred=deferred
         )
         own = text_paths(module)[1]
-        missing = [key for key in report["missing_keys"] if key.rpartition(".")[0] != own]
-        pretrained.refuse_missing(config, missing)
+        pretrained.refuse_missing(config, [key for key in missing if key.rpartition(".")[0] != own])
         _fill_head(config, module, StoredWeights(source))
-    return (module.float() if dtype == torch.float32 else module).eval()
+    return module
 
 
 @torch.no_grad()

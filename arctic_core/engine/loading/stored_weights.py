@@ -6,6 +6,7 @@ transformers can dequantize too, but only the tensors that its model uses, and a
 import json
 import zipfile
 from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
+from arctic_core.engine.loading.deferred import Deferred
 from arctic_core.engine.loading.source import Source
 from arctic_core.errors import ModelError
 
@@ -124,7 +126,15 @@ class StoredWeights(Mapping[str, Tensor]):
         return name in self._scales
 
     def __getitem__(self, name: str) -> Tensor:
+        return self._as_floats(self._tensors[name], self._scales.get(name))
+
+    def deferred(self, name: str) -> Deferred:
         tensor, scales = self._tensors[name], self._scales.get(name)
+        with torch.device("meta"):
+            like = self._as_floats(tensor.to("meta"), None if scales is None else scales.to("meta"))
+        return Deferred.of(like, partial(self._as_floats, tensor, scales))
+
+    def _as_floats(self, tensor: Tensor, scales: Tensor | None) -> Tensor:
         if scales is None:
             return tensor
         if tensor.dtype in FP8_DTYPES:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 
 def output_head(module: Any) -> Any:
@@ -24,6 +25,19 @@ def is_multimodal(module: Any) -> bool:
 
 def text_layers(module: Any) -> list[nn.Module]:
     return [module.get_submodule(path) for path in text_paths(module)] if is_multimodal(module) else [module]
+
+
+def repeated_layers(module: Any) -> list[nn.Module]:
+    """The transformer blocks, of every tower."""
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+
+
+def text_decoder(module: Any) -> Any:
+    """The smallest part that has the token embeddings and the blocks that follow them."""
+    path = text_paths(module)[0]
+    while "." in path and not repeated_layers(module.get_submodule(path)):
+        path = path.rpartition(".")[0]
+    return module.get_submodule(path)
 
 
 def other_towers(module: Any) -> list[nn.Module]:

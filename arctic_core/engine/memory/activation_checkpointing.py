@@ -8,46 +8,66 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers.modeling_layers import GradientCheckpointingLayer
 
-from arctic_core.engine.devices import working_memory
+from arctic_core.engine.loading.text_part import repeated_layers
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.saved_tensors import recomputing
 from arctic_core.errors import ConfigError
 
 # What a typical layer saves for its backward pass, per token, in units of the hidden size.
 SAVED_WIDTHS_PER_LAYER = 16
+# On fewer tokens, what a layer saves whatever their number would distort a measurement.
+FEWEST_MEASURED_TOKENS = 32
 
 
-def _layers(model: CausalLM) -> list[GradientCheckpointingLayer]:
-    return [layer for layer in model.module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-
-
-def activation_bytes_per_token(model: CausalLM) -> int:
-    width: int = getattr(model.architecture, "hidden_size", 1)
-    return max(1, len(_layers(model))) * SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
-
-
-def enable_recomputation(model: CausalLM) -> None:
+class ActivationCheckpointing:
     """Under "auto", whole layers are recomputed only where their activations would not fit."""
-    setting, layers = model.config.activation_checkpointing, _layers(model)
-    if setting is True and not layers:
-        raise ConfigError(
-            f"activation_checkpointing=True, but {model.config.model_name!r} marks no layers for it. "
-            'Use "auto".'
-        )
-    num_that_fit = working_memory(model.device) / activation_bytes_per_token(model)
-    max_saved_tokens = {True: 0, False: torch.inf, "auto": num_that_fit}[setting]
 
-    def run(forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    def __init__(self, model: CausalLM) -> None:
+        self._setting, layers = model.config.activation_checkpointing, repeated_layers(model.module)
+        if self._setting is True and not layers:
+            raise ConfigError(
+                f"activation_checkpointing=True, but {model.config.model_name!r} marks no layers for it. "
+                'Use "auto".'
+            )
+        self.budget = 0
+        """The bytes that the activations of the running op may take."""
+        self.num_held_tokens = 0
+        """Those of the passes that are waiting for their backward pass, such as a long prefix's."""
+        width: int = getattr(model.architecture, "hidden_size", 1)
+        self._typical = SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
+        self._num_layers = max(1, getattr(model.architecture, "num_hidden_layers", None) or len(layers))
+        self._measured: dict[nn.Module, int] = {}
+        for layer in layers:
+            layer.forward = partial(self._run, layer, layer.forward)
+
+    @property
+    def bytes_per_token(self) -> int:
+        """A layer that has not run yet is taken to be like the largest that has."""
+        sizes = self._measured.values()
+        return sum(sizes) + max(0, self._num_layers - len(sizes)) * max(sizes, default=self._typical)
+
+    def _run(self, layer: nn.Module, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*arguments, **keywords)
         hidden = arguments[0] if arguments else keywords["hidden_states"]
-        if hidden.shape[:-1].numel() > max_saved_tokens:
+        num_tokens = hidden.shape[:-1].numel()
+        is_too_large = (num_tokens + self.num_held_tokens) * self.bytes_per_token > self.budget
+        if is_too_large if self._setting == "auto" else self._setting:
             return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
-        with recomputing():
-            return forward(*arguments, **keywords)
+        if layer in self._measured or num_tokens < FEWEST_MEASURED_TOKENS:
+            with recomputing():
+                return forward(*arguments, **keywords)
+        saved: list[Tensor] = []
+        with recomputing(saved.append):
+            output = forward(*arguments, **keywords)
+        self._measured[layer] = _own_bytes(saved, layer) // num_tokens
+        saved.clear()
+        return output
 
-    for layer in layers:
-        layer.forward = partial(run, layer.forward)
+
+def _own_bytes(saved: list[Tensor], layer: nn.Module) -> int:
+    wholes = {each if each._base is None else each._base for each in saved}
+    return sum(each.nbytes for each in wholes - set(layer.parameters()))

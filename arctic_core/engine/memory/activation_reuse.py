@@ -10,23 +10,22 @@ from torch import Tensor
 
 from arctic_core.api.row_keys import row_key
 from arctic_core.api.samples import Ints
-from arctic_core.engine.devices import working_memory
-from arctic_core.engine.memory.activation_checkpointing import activation_bytes_per_token
+from arctic_core.engine.memory.activation_checkpointing import ActivationCheckpointing
 from arctic_core.engine.model.causal_lm import CausalLM
 
 Activations = tuple[Tensor, list[Ints]]
 
-# Of the working memory. A micro-batch that was not cached needs its own on top.
+# Of the activations' budget. A micro-batch that was not cached needs its own on top.
 CACHE_FRACTION = 0.5
 
 
 class ActivationCache:
-    def __init__(self, model: CausalLM, *, allowed: bool) -> None:
-        self._model = model
-        self._budget = allowed * CACHE_FRACTION * working_memory(model.device)
-        self._bytes_per_token = activation_bytes_per_token(model)
-        # Under autocast, each pass holds its own rounded copy of the weights.
-        self._bytes_per_pass = model.uses_autocast * model.module.num_parameters() * model.dtype.itemsize
+    def __init__(self, model: CausalLM, checkpointing: ActivationCheckpointing, *, allowed: bool) -> None:
+        self._model, self._checkpointing = model, checkpointing
+        self._share = allowed * CACHE_FRACTION
+        # A kept pass may hold a rounded copy of the weights of its own.
+        rounded = (each for name, each in model.module.named_parameters() if name in model.rounded_names)
+        self._bytes_per_pass = sum(each.numel() for each in rounded) * model.dtype.itemsize
         self._cached: dict[tuple[bytes, ...], Activations] = {}
         self._num_bytes = 0
         self._scored: set[int] = set()
@@ -39,8 +38,8 @@ class ActivationCache:
 
     def should_keep(self, rows: Sequence[Ints]) -> bool:
         self._scored.add(hash(self._key(rows)))
-        cost: int = self._model.num_tokens(rows) * self._bytes_per_token + self._bytes_per_pass
-        fits = self._is_worthwhile and self._num_bytes + cost <= self._budget
+        cost: int = self._model.num_tokens(rows) * self._checkpointing.bytes_per_token + self._bytes_per_pass
+        fits = self._is_worthwhile and self._num_bytes + cost <= self._share * self._checkpointing.budget
         self._num_bytes += cost * fits
         return fits
 

@@ -32,6 +32,8 @@ class AttentionScoreParams:
     softcap: float | None
     sinks: Tensor | None
     """One extra logit per head, which takes weight but has no value."""
+    layer: Any = None
+    """The module that is attending."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +84,8 @@ def attend_partially(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, params: AttentionScoreParams
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log of its softmax denominator for joining the rest."""
-    scores = (query @ key.mT).float() * params.scale
+    # Rounded to bf16, a score near 45 would be off by 0.1, and its weight by a tenth.
+    scores = (query.float() @ key.float().mT) * params.scale
     if params.softcap:
         scores = (scores / params.softcap).tanh() * params.softcap
     if mask is not None:
@@ -108,6 +111,7 @@ def _mask_rule(
     return MaskRule(_current_plan.get(), mask_function, local_size)
 
 
+@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _attention(
     module: torch.nn.Module,
     query: Tensor,
@@ -124,8 +128,9 @@ def _attention(
         raise UnsupportedAttentionError("it builds its own attention mask")
     if unknown := [name for name, extra in extras.items() if isinstance(extra, Tensor)]:
         raise UnsupportedAttentionError(f"its attention takes {unknown}")
-    params = AttentionScoreParams(query.shape[-1] ** -0.5 if scaling is None else scaling, softcap, s_aux)
-    # Under autocast, rotary embeddings leave queries and keys wider than the values.
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    params = AttentionScoreParams(scale, softcap, s_aux, module)
+    # Some rotary embeddings leave queries and keys wider than the values.
     if not query.dtype == key.dtype == value.dtype:
         query, key = query.to(value.dtype), key.to(value.dtype)
     return attention_mask.plan.attend(query, key, value, attention_mask, params), None

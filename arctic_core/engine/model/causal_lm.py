@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,15 +15,19 @@ from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import pick_dtype, to_device
 from arctic_core.engine.loading import lora, pretrained, scalar_head
-from arctic_core.engine.loading.text_part import output_head
+from arctic_core.engine.loading.text_part import output_head, text_decoder
 from arctic_core.engine.model import onednn
 from arctic_core.engine.model.attention import AttentionPlan, use_attention_plan
+from arctic_core.engine.model.long_prefix import PrefixAttention, PrefixKV
 from arctic_core.engine.model.packed_linear import PackedLinears
 from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, padded_batches, shared_batches
+from arctic_core.engine.model.precision import names_to_round
 from arctic_core.engine.model.tree_attention import TreeAttention
 
 # A CPU is no faster on more tokens than this at once, and activations grow with them.
 ENOUGH_CPU_TOKENS = 512
+
+TreeAttentionKind = Callable[[PrefixTree, torch.device, Sequence[int]], AttentionPlan]
 
 
 class _ReachedHeadError(Exception):
@@ -43,25 +47,32 @@ class CausalLM:
         device: torch.device,
         *,
         fp32_weights: bool,
-        stays_on_host: bool = False,
+        deferred: bool = False,
     ) -> None:
-        """`stays_on_host` is for a model that may fit the device only once it has been divided."""
-        self.config = config
-        self.device = torch.device("cpu") if stays_on_host else device
+        """`fp32_weights` is for training. A `deferred` model is read, and moved, only once it is divided."""
+        self.config, self.device = config, device
         self.dtype = pick_dtype(config, device)
-        self.uses_autocast = fp32_weights and self.dtype != torch.float32
         # Under LoRA only the adapter is trained, and that is in fp32.
         weight_dtype = torch.float32 if fp32_weights and not config.lora else self.dtype
-        self.module = (pretrained if config.head == "lm" else scalar_head).load_module(config, weight_dtype)
+        loader = pretrained if config.head == "lm" else scalar_head
+        self.module = loader.load_module(config, weight_dtype, deferred=deferred)
         self.source = pretrained.find_source(config)
         self.adapter = config.lora and lora.add_adapter(
             self.module, config, config.lora, for_training=fp32_weights
         )
-        # Noted now, because a sampler freezes them.
         self._trained_names = {
             name for name, weight in self.module.named_parameters() if weight.requires_grad
         }
-        self.module.to(self.device)
+        self.rounded_names: set[str] = set()
+        """The fp32 tensors that a pass sees in `dtype`."""
+        if not fp32_weights:
+            self.module.requires_grad_(False)
+        elif self.dtype != torch.float32:
+            self.rounded_names = (
+                self._trained_names if config.lora else names_to_round(self.module, self.dtype)
+            )
+        if not deferred:
+            self.module.to(device)
         if device.type == "cpu" and self.dtype == torch.float32 and onednn.is_faster():
             onednn.use_onednn(self.module)
         self.architecture = self.module.config.get_text_config()
@@ -72,14 +83,14 @@ class CausalLM:
         self.takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
 
         self.shares_prompts = False
-        self.tree_attention: Callable[[PrefixTree, torch.device, Sequence[int]], AttentionPlan] = (
-            TreeAttention
-        )
+        self.computes_prefix_apart = False
+        self.tree_attention: TreeAttentionKind = TreeAttention
         self.logits_path: Literal["direct", "replayed", "full_forward"] = "full_forward"
         self.cache_argument: str | None = None
         self.cache_bytes_per_token = 0
         self.decodes_padded = False
         self.packed_linears = PackedLinears([])
+        self._decoder_output: list[Any] = []
 
     @cached_property
     def _named_tensors(self) -> dict[str, Tensor]:
@@ -113,12 +124,19 @@ class CausalLM:
     def past_rope_switch(self, length: int) -> bool:
         return self.rope_switch is not None and length > self.rope_switch
 
-    def hidden_states(self, rows: Sequence[Ints]) -> tuple[Tensor, list[Ints]]:
-        """The head's input as [tokens, width], and where in it each row's tokens are."""
+    def hidden_states(
+        self, rows: Sequence[Ints], past: PrefixKV | None = None, record: PrefixKV | None = None
+    ) -> tuple[Tensor, list[Ints]]:
+        """The head's input as [tokens, width], and where in it each row's tokens are.
+
+        The tokens that `past` has are left out, and `record` is filled for a later pass.
+        """
         if self.shares_prompts:
-            tree = PrefixTree.of(rows)
-            plan = self.tree_attention(tree, self.device, ())
-            return self.packed_hidden_states(tree.token_ids, tree.positions, plan), tree.paths
+            tree, start = PrefixTree.of(rows), past.length if past else 0
+            plan = self.tree_attention(tree, self.device, [start, *tree.bounds[1:-1]])
+            plan = PrefixAttention(plan, past, record) if past or record else plan
+            hidden = self.packed_hidden_states(tree.token_ids[start:], tree.positions[start:], plan)
+            return hidden, [path - start for path in tree.paths] if start else tree.paths
         inputs = self.padded_inputs(rows)
         width = inputs["input_ids"].shape[1]
         paths = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
@@ -130,11 +148,10 @@ class CausalLM:
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits for some of the rows that `hidden_states` gave."""
         if self.logits_path == "direct":
-            with self._precision():
-                hidden = output_head(self.module)(hidden)
+            hidden = output_head(self.module)(hidden)
         elif self.logits_path == "replayed":
-            # The model caps or scales its logits. A one-token pass lets its own code do that.
-            with self.head_input(lambda _: hidden[None]):
+            # The model caps or scales its logits. A pass that skips its layers lets its own code do that.
+            with self._decoder_skipped(), self.head_input(lambda _: hidden[None]):
                 hidden = self._run_one_token().logits[0]
         return hidden.float()
 
@@ -145,8 +162,7 @@ class CausalLM:
         return {"input_ids": token_ids, "attention_mask": real.long()}
 
     def run(self, **inputs: Any) -> Any:
-        with self._precision():
-            return self.module(**{"use_cache": False, **inputs})
+        return self.module(**{"use_cache": False, **inputs})
 
     def run_packed(self, token_ids: Ints | Tensor, positions: Ints, plan: AttentionPlan) -> Any:
         row = (token_ids if isinstance(token_ids, Tensor) else self.on_device(token_ids))[None]
@@ -179,5 +195,16 @@ class CausalLM:
             return self.run_packed(tree.token_ids, tree.positions, TreeAttention(tree, self.device))
         return self.run(**self.padded_inputs([tree.token_ids]))
 
-    def _precision(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self.dtype) if self.uses_autocast else nullcontext()
+    @contextmanager
+    def _decoder_skipped(self) -> Iterator[None]:
+        """The decoder repeats an earlier output, which the head is not going to see."""
+        decoder = text_decoder(self.module)
+        if not self._decoder_output:
+            hook = decoder.register_forward_hook(lambda *call: self._decoder_output.append(call[-1]))
+            with hook, torch.no_grad():
+                self._run_one_token()
+        decoder.forward = lambda *_, **__: self._decoder_output[0]
+        try:
+            yield
+        finally:
+            del decoder.forward

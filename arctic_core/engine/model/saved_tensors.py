@@ -6,6 +6,7 @@ on two CPU cores, a 300-token prompt with 8 replies of 32).
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -36,7 +37,7 @@ def _declared_recompute(saved: Tensor) -> Recompute | None:
     return None
 
 
-def _pack(saved: Tensor) -> Recompute:
+def _pack(on_keep: Callable[[Tensor], None] | None, saved: Tensor) -> Recompute:
     """Elementwise multiplies and SiLUs are nearly half of the activations. Autograd saves their inputs."""
     node: Any = saved.grad_fn
     kind = node and node.name()
@@ -44,9 +45,14 @@ def _pack(saved: Tensor) -> Recompute:
         return lambda: node._saved_self * node._saved_other
     if kind == "SiluBackward0":
         return lambda: torch.nn.functional.silu(node._saved_self)
+    if recompute := _declared_recompute(saved):
+        return recompute
+    if on_keep:
+        on_keep(saved)
     detached = saved.detach()
-    return _declared_recompute(saved) or (lambda: detached)
+    return lambda: detached
 
 
-def recomputing() -> torch.autograd.graph.saved_tensors_hooks:
-    return torch.autograd.graph.saved_tensors_hooks(_pack, lambda recompute: recompute())
+def recomputing(on_keep: Callable[[Tensor], None] | None = None) -> torch.autograd.graph.saved_tensors_hooks:
+    """`on_keep` is told of each tensor that is saved after all."""
+    return torch.autograd.graph.saved_tensors_hooks(partial(_pack, on_keep), lambda recompute: recompute())

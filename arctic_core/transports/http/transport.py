@@ -62,7 +62,7 @@ class HttpTransport(Transport):
             raise ConfigError(
                 "A server takes no backend_options, cpu_threads or trust_remote_code. Leave them unset."
             )
-        if config.sampler != "arctic":
+        if config.sampler not in ("auto", "arctic"):
             raise ConfigError(f"A server has its own sampler. Leave sampler={config.sampler!r} out.")
         if config.lora and config.lora.adapter_path:
             raise ConfigError("A server cannot read lora.adapter_path. Merge that adapter into the model.")

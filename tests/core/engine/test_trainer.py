@@ -212,7 +212,7 @@ def test_a_scoring_pass_is_reused_only_for_the_same_rows_and_weights(settings, m
     assert [num_training_passes() for _ in range(3)] == [1, 0, 0]
     assert num_training_passes(between=lambda: scoring.sleep_training().result()) == 1
     assert num_training_passes(between=step_both) == 1
-    assert [num_training_passes(), num_training_passes(samples[1:])] == [1, 1]
+    assert [num_training_passes(), num_training_passes(samples[:-1])] == [1, 1]
     reference.assert_same_state(reference.saved_state(scoring), reference.saved_state(plain))
 
 

@@ -66,6 +66,7 @@ def refuse_engine_settings(config: ArcticRLClientConfig) -> None:
     settings = {
         "device": config.device == "cpu",
         "max_cache_tokens": config.max_cache_tokens,
+        "offload_optimizer": config.offload_optimizer,
     }
     given = [f"{key}={getattr(config, key)!r}" for key, is_set in settings.items() if is_set]
     if config.lora:

@@ -146,7 +146,7 @@ def test_a_checkpoint_of_the_first_release_loads(make_client, tiny_model, tmp_pa
 
 @pytest.mark.ends
 def test_replicas_syncs_sleep_and_faults(make_client, tiny_model):
-    model = tiny_model("gemma2")  # whose capped logits take the sharded trainer's other path
+    model = tiny_model("gemma2")  # whose capped logits are made by replaying its head
     single = make_client(model, **SMALL, log_prob_gpus=1)
     client = make_client(model, **SMALL, training_gpus=2, sampling_gpus=2, log_prob_gpus=2)
     for worker in workers_of(client, Role.TRAINING):
