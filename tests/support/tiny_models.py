@@ -44,6 +44,8 @@ SHARING = {
     "deepseek_v3": SIZES  # latent attention: keys and values of different widths
     | {"num_key_value_heads": 4, "kv_lora_rank": 8, "q_lora_rank": 8}
     | {"qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 6},
+    "ernie4_5_moe": GROUPED  # routers that stay in fp32
+    | {"moe_num_experts": 2, "moe_k": 2, "moe_intermediate_size": 16, "moe_num_shared_experts": 1},
 }
 PLAIN = {
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},  # ALiBi

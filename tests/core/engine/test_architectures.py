@@ -8,9 +8,11 @@ import torch
 from transformers import BertConfig, BertLMHeadModel, RecurrentGemmaConfig, RecurrentGemmaForCausalLM
 from transformers.models.gptj import modeling_gptj
 
-from arctic_core import ModelError, Sample
+from arctic_core import BackendError, ModelError, Sample
 from arctic_core.engine import probe
 from arctic_core.engine.model import onednn
+from arctic_core.engine.model.packing import PrefixTree
+from arctic_core.engine.model.tree_attention import TreeAttention
 from tests.support import reference
 from tests.support.tiny_models import GROUPED, PLAIN, SHARING, SIZES
 
@@ -113,6 +115,41 @@ def test_bfloat16_shares_prompts_and_stays_near_the_reference(architecture, tiny
     client.fwd_bwd(samples, "cross_entropy")
     expected = reference.gradient_of(reference.cross_entropy(model, samples), model)
     reference.assert_same_gradient(reference.take_gradient(client), expected, tolerance=0.1)
+
+
+def test_a_published_model_keeps_every_shortcut_in_bfloat16(make_client, caplog):
+    """Its rounding noise is near the fixed tolerance, which that of a tiny random model is not."""
+    client = make_client("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="bfloat16")
+    assert client.capabilities.shares_prompts
+    assert "because" not in caplog.text
+
+
+def test_a_wrong_mask_does_not_pass_for_rounding_in_bfloat16(make_client, monkeypatch, caplog):
+    real = PrefixTree.of
+
+    def leaking(rows):
+        tree = real(rows)
+        tree.subtree_ends[:] = len(tree.token_ids)
+        return tree
+
+    monkeypatch.setattr(PrefixTree, "of", leaking)
+    assert not make_client(dtype="bfloat16").capabilities.shares_prompts
+    assert "sharing does not reproduce its forward pass" in caplog.text
+
+
+def test_a_probe_that_raises_says_so_and_a_lack_of_memory_stops_the_start(make_client, monkeypatch, caplog):
+    def failing(error):
+        def attend(*_):
+            raise error
+
+        monkeypatch.setattr(TreeAttention, "attend", attend)
+
+    failing(RuntimeError("tensors on two devices"))
+    assert not make_client().capabilities.shares_prompts
+    assert "sharing raises RuntimeError: tensors on two devices (test_architectures.py:" in caplog.text
+    failing(torch.OutOfMemoryError("no room"))
+    with pytest.raises(BackendError, match="ran out of memory"):
+        make_client()
 
 
 def test_a_model_that_sees_later_tokens_is_refused(tmp_path, make_client):
