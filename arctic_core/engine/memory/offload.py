@@ -25,7 +25,7 @@ class Offloaded:
         for tensor in tensors:
             if not tensor.untyped_storage().resizable():  # as when transformers has mapped it from its file
                 tensor.data = tensor.data.clone()
-        storages = {storage.data_ptr(): storage for storage in map(Tensor.untyped_storage, tensors)}
+        storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}
         try:
             for storage in storages.values():
                 on_host = None if storage.device.type == "cpu" else _bytes_of(storage).cpu()
