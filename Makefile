@@ -7,7 +7,7 @@ VLLM := .venv-vllm
 VLLM_CPU := tests/support/vllm_cpu
 RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: train test lint bench soak setup skyrl peers vllm ends test-ends test-vllm constraints
+.PHONY: train test lint bench gpu soak setup skyrl peers vllm ends test-ends test-vllm constraints
 
 train: setup
 	$(VENV)/bin/arctic-rl run --run-dir $(RUN_DIR) verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
@@ -31,6 +31,10 @@ lint: setup
 
 bench: setup skyrl peers
 	$(VENV)/bin/python benchmarks/run.py $(ARGS)
+
+# PYTHON=python3 uses a Python that you already have, and installs nothing.
+gpu: $(if $(PYTHON),,setup)
+	$(or $(PYTHON),$(VENV)/bin/python) benchmarks/gpu.py $(ARGS)
 
 soak: setup skyrl
 	$(VENV)/bin/python benchmarks/soak.py $(ARGS)
