@@ -31,7 +31,7 @@ def total_norm(tensors: Iterable[Tensor]) -> float:
     return float(torch.stack(squares).sum().sqrt())
 
 
-def _checksum(tensor: Tensor) -> int:
+def bit_checksum(tensor: Tensor) -> int:
     bits = tensor.flatten()
     return int(
         bits.view({2: torch.int16, 4: torch.int32}.get(bits.element_size(), torch.uint8)).sum(
@@ -90,7 +90,7 @@ class LoadedModel:
         checksums: dict[str, tuple[str, int | None]] = {}
         for name, _, rows in pieces:
             dtype = (dtypes or {}).get(name) or dtype_name(rows)
-            checksums[name] = dtype, _checksum(rows.to(getattr(torch, dtype)))
+            checksums[name] = dtype, bit_checksum(rows.to(getattr(torch, dtype)))
         return total_norm(piece.rows for piece in pieces if piece.rows.is_floating_point()), checksums
 
     def empty_cache(self) -> None:

@@ -31,6 +31,7 @@ TOLERANCE = {torch.float32: 3e-5, torch.bfloat16: 5e-2}
 NOISE_MARGIN, NOISE_SAMPLES = 3, 3
 # However noisy the model, since a larger error could be a wrong mask or position.
 MAX_TOLERANCE = 0.3
+INEXACT = "does not reproduce its forward pass"
 ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
 PROMPT_LENGTH, REPLY_LENGTH = 5, 3
 # A model's own cache can drift from its forward pass a little at each token.
@@ -38,6 +39,14 @@ CACHED_REPLY_LENGTH = 16
 
 Agree = Callable[[bool], bool]
 """Whether something holds on every worker, since all must take the same paths."""
+
+
+def described(error: Exception) -> str:
+    logger.debug("A probe raised.", exc_info=error)
+    places = [
+        f" ({Path(each.filename).name}:{each.lineno})" for each in traceback.extract_tb(error.__traceback__)
+    ]
+    return f"raises {type(error).__name__}: {error!s:.300}{''.join(places[-1:])}"
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:
@@ -80,14 +89,11 @@ class _Probe:
     def failure(self, check: Callable[[], bool]) -> str | None:
         """Why a shortcut cannot be taken. A model may reject one in any way, and the cause is passed on."""
         try:
-            cause = None if check() else "does not reproduce its forward pass"
+            cause = None if check() else INEXACT
         except Exception as error:
             if isinstance(error, OtherWorkerError) or explained(error) is not error:
                 raise
-            logger.debug("A probe raised.", exc_info=True)
-            place = traceback.extract_tb(error.__traceback__)[-1]
-            where = f"{Path(place.filename).name}:{place.lineno}"
-            cause = f"raises {type(error).__name__}: {error!s:.300} ({where})"
+            cause = described(error)
         return cause if self.agree(cause is None) or cause else "fails on another worker"
 
     def is_causal(self) -> bool:
@@ -172,11 +178,11 @@ def _try_sharing(probe: _Probe, *, for_sampling: bool) -> str | None:
     model.cache_bytes_per_token = decoder.kv.bytes_per_token
     failure = probe.failure(probe.continues_exactly)
     model.computes_prefix_apart = not failure
-    _report(model, "repeats a long prefix in each micro-batch", "computing it once", failure)
+    report(model, "repeats a long prefix in each micro-batch", "computing it once", failure)
     return None
 
 
-def _report(model: CausalLM, outcome: str, shortcut: str, failure: str | None) -> None:
+def report(model: CausalLM, outcome: str, shortcut: str, failure: str | None) -> None:
     if failure:
         logger.warning("%s %s, because %s %s.", model.config.model_name, outcome, shortcut, failure)
 
@@ -190,7 +196,7 @@ def _choose_logits(probe: _Probe) -> None:
     model.logits_path = "replayed"
     if failure := probe.failure(probe.scores_exactly):
         model.logits_path = "full_forward"
-    _report(model, "makes all of a micro-batch's logits at once", "making them in chunks", failure)
+    report(model, "makes all of a micro-batch's logits at once", "making them in chunks", failure)
 
 
 def _choose_plain_decoding(probe: _Probe) -> None:
@@ -200,13 +206,13 @@ def _choose_plain_decoding(probe: _Probe) -> None:
             break
         failures.append(failure)
     if model.cache_argument is None:
-        _report(model, "runs each whole reply again for every token", "its own cache", failures[0])
+        report(model, "runs each whole reply again for every token", "its own cache", failures[0])
     # That scaling counts the padding, and starts far beyond the probe's length.
     if not getattr(model.architecture, "attn_temperature_tuning", False):
         model.decodes_padded = True
         failure = probe.failure(lambda: probe.decodes_exactly(PlainDecoder(model)))
         model.decodes_padded = not failure
-        _report(model, "decodes only prompts of one length together", "padding", failure)
+        report(model, "decodes only prompts of one length together", "padding", failure)
 
 
 def _speed_up_decoding(probe: _Probe) -> None:
@@ -223,7 +229,7 @@ def _speed_up_decoding(probe: _Probe) -> None:
         model.packed_linears.remove()
     for layer in norms:
         del layer.forward
-    _report(model, "decodes without packed weights", "packing them", failure)
+    report(model, "decodes without packed weights", "packing them", failure)
 
 
 @torch.no_grad()

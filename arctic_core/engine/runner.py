@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future, InvalidStateError, Thread
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -19,6 +20,7 @@ from arctic_core.api.jobs import Role
 from arctic_core.api.sampler_engine import SamplerEngine
 from arctic_core.engine.devices import explained, explaining_lack_of_memory, pick_device
 from arctic_core.engine.distributed.shards import Shards
+from arctic_core.engine.sampler import Sampler
 from arctic_core.engine.scorer import Scorer
 from arctic_core.engine.trainer import Trainer
 from arctic_core.errors import BackendError, WorkerDiedError
@@ -28,6 +30,7 @@ from arctic_core.errors import BackendError, WorkerDiedError
 GATHER_WINDOW_S, MAX_GATHER_WINDOWS = 0.002, 50
 
 _progress_at = -math.inf
+_sampling_jobs: WeakSet["SamplingJob"] = WeakSet()
 
 
 def _note_progress() -> None:
@@ -120,6 +123,9 @@ class Job:
     @contextmanager
     def _ready_for(self, call: Call[Any, Any]) -> Iterator[None]:
         with explaining_lack_of_memory(), self._shards.collective_op() if call.collective else nullcontext():
+            if isinstance(self.engine, Trainer):
+                for job in _sampling_jobs:
+                    job.make_room()
             if call.needs_weights:
                 self.engine.wake()
             yield
@@ -134,6 +140,12 @@ class SamplingJob(Job):
         self._ticking = False
         self._started: set[Future[Any]] = set()
         self._failure: Exception | None = None
+        _sampling_jobs.add(self)
+
+    def make_room(self) -> None:
+        """For a trainer in this process. Packed weights are made anew after its sync in any case."""
+        if isinstance(self.engine, Sampler) and not (self.engine.busy or self.engine.config.lora):
+            self.engine.model.packed_linears.free()
 
     def call(self, call: Call[Any, Reply]) -> Future[Reply]:
         future: Future[Reply] = Future()

@@ -21,7 +21,7 @@ from transformers.core_model_loading import (
 from arctic_core.engine.loading.text_part import text_layers
 
 
-def _destinations(module: Any, state: dict[str, Tensor]) -> Callable[[str], tuple[str, bool]]:
+def destinations(module: Any, state: dict[str, Tensor]) -> Callable[[str], tuple[str, bool]]:
     """Where the loader puts a stored tensor, and whether it fuses, splits or transposes it on the way."""
     transforms = get_model_conversion_mapping(module)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
@@ -34,17 +34,17 @@ def _destinations(module: Any, state: dict[str, Tensor]) -> Callable[[str], tupl
     return destination
 
 
-def _in_order(names: Iterable[str]) -> list[str]:
+def in_natural_order(names: Iterable[str]) -> list[str]:
     return sorted(names, key=dot_natural_key)
 
 
 def in_stored_layout(module: Any, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Every stored tensor: the model's present value of it, or the stored one if the model has none."""
     state = module.state_dict(keep_vars=True)
-    destination = _destinations(module, state)
+    destination = destinations(module, state)
     tensors, placed = {}, set()
     parts: defaultdict[str, list[str]] = defaultdict(list)
-    for stored_name in _in_order(stored):
+    for stored_name in in_natural_order(stored):
         name, is_converted = destination(stored_name)
         if name not in state:
             tensors[stored_name] = stored[stored_name]
@@ -59,7 +59,7 @@ def in_stored_layout(module: Any, stored: Mapping[str, Tensor]) -> dict[str, Ten
     left = {name: tensor.detach() for name, tensor in state.items() if id(tensor) not in placed}
     reverted = revert_weight_conversion(module, left)
     found: defaultdict[str, list[str]] = defaultdict(list)
-    for reverted_name in _in_order(reverted):
+    for reverted_name in in_natural_order(reverted):
         found[destination(reverted_name)[0]].append(reverted_name)
     for name, reverted_names in found.items():
         if len(parts[name]) == len(reverted_names):

@@ -13,7 +13,7 @@ SENDER, RECEIVER = 0, 1
 
 
 def open_store(host: str) -> tuple[Any, tuple[str, int]]:
-    """Where the two find each other, and its address. torch by itself would listen on every address."""
+    """Where processes find each other, and its address. torch by itself would listen on every address."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     store = dist.TCPStore(

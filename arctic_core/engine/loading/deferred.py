@@ -117,16 +117,18 @@ def _defer(op: Any, given: Any) -> Any:
             Deferred(each, _Values(lambda index=index: _call(op, given, _whole)[index], view_of=view_of))  # type: ignore[misc]
             for index, each in enumerate(like)
         ]
-    if op is aten.slice.Tensor and arguments[1:2] == (0,):
-        return Deferred(
-            like, _Values(lambda: arguments[0]._source.rows(slice(*arguments[2:])), None, view_of)
-        )
-    return Deferred(like, _Values(lambda: _call(op, given, _whole), _by_rows(op, given, like), view_of))
+    by_rows = _by_rows(op, given, like)
+    if op is aten.slice.Tensor and by_rows:
+        return Deferred(like, _Values(lambda: by_rows(slice(None)), by_rows, view_of))
+    return Deferred(like, _Values(lambda: _call(op, given, _whole), by_rows, view_of))
 
 
 def _by_rows(op: Any, given: Any, like: Tensor) -> Callable[[slice], Tensor] | None:
     """For the ops that make each row from rows of their inputs. Experts are stacked and fused by such."""
     first, *axes = given[0]
+    if op is aten.slice.Tensor and axes[:1] == [0]:
+        own = range(len(first))[slice(*axes[1:])]
+        return lambda rows: first._source.rows(slice(own[rows].start, own[rows].stop, own[rows].step))
     if op is aten.stack.default and axes in ([], [0]):
         return lambda rows: (
             torch.stack(list(map(_whole, first[rows])))

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from arctic_core.api.config import ArcticRLClientConfig
-from arctic_core.engine.checkpoint.stored_layout import _destinations, _in_order
+from arctic_core.engine.checkpoint.stored_layout import destinations, in_natural_order
 from arctic_core.engine.loaded_model import dtype_name
 from arctic_core.engine.loading import pretrained
 from arctic_core.engine.loading.stored_weights import StoredWeights, quantization
@@ -35,9 +35,9 @@ class Checkpoint:
         """As the trainer lists them, without values. A tied tensor is under its first name."""
         self.stored_names: dict[str, list[str]] = {name: [] for name in self.tensors}
         self._converted: set[str] = set()
-        destination = _destinations(self.meta_model, state)
+        destination = destinations(self.meta_model, state)
         self.stored = StoredWeights(self.source)
-        for stored_name in _in_order(self.stored):
+        for stored_name in in_natural_order(self.stored):
             name, is_converted = destination(stored_name)
             if name in state:
                 self.stored_names[first_names[id(state[name])]].append(stored_name)
@@ -82,7 +82,7 @@ class Checkpoint:
         if name not in self._converted:
             return [(own, tensor) for own in (names if with_ties else names[:1])]
         parts = revert_weight_conversion(self.meta_model, {name: tensor})
-        return [(own, parts[part]) for own, part in zip(names, _in_order(parts), strict=True)]
+        return [(own, parts[part]) for own, part in zip(names, in_natural_order(parts), strict=True)]
 
     def completed(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """vLLM must reload all or nothing. The files give what the trainer lacks or did not send."""
@@ -90,4 +90,4 @@ class Checkpoint:
         for name, tensor in tensors:
             given.update(self.stored_names[name])
             yield from self.as_stored(name, tensor)
-        yield from ((name, self.stored[name]) for name in _in_order(self.stored.keys() - given))
+        yield from ((name, self.stored[name]) for name in in_natural_order(self.stored.keys() - given))

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from arctic_core.api.sampler_engine import Fingerprint
-from arctic_core.engine.loaded_model import _checksum, dtype_name, total_norm
+from arctic_core.engine.loaded_model import bit_checksum, dtype_name, total_norm
 from arctic_core.engine.vllm.checkpoint import Checkpoint
 from arctic_core.engine.vllm.stream import Layout
 
@@ -31,7 +31,9 @@ class Reading(NamedTuple):
 
     @classmethod
     def of(cls, values: Tensor) -> "Reading":
-        return cls(dtype_name(values), _checksum(values.contiguous()), total_norm([values]), values.numel())
+        return cls(
+            dtype_name(values), bit_checksum(values.contiguous()), total_norm([values]), values.numel()
+        )
 
 
 Readings = dict[str, dict[tuple[Any, ...], Reading]]

@@ -32,17 +32,13 @@ class RayWorker:
         return own_node()
 
     async def open_store(self) -> tuple[str, int]:
-        """Where the other ranks find this one. torch by itself would listen on every address."""
+        """Where the other ranks find this one."""
         import ray
-        from torch.distributed import TCPStore
 
-        host = ray.util.get_node_ip_address()
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
+        from arctic_core.engine.distributed import link
+
+        self._store, address = link.open_store(ray.util.get_node_ip_address())
+        return address
 
     async def start(
         self,

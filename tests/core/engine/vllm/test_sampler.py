@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from arctic_core import ArcticRLClientConfig, BackendError, InputError, SamplingParams, UnsupportedError
 from arctic_core.api.sampler_engine import WeightPiece
 from arctic_core.api.sampling_params import sequence_requests
-from arctic_core.engine.loaded_model import _checksum
+from arctic_core.engine.loaded_model import bit_checksum
 from arctic_core.engine.vllm import sampler as front
 from tests.core.engine.vllm.settings import HEAD, ON_CPU
 from tests.support import reference
@@ -95,7 +95,7 @@ def assert_drawn_by(model, reply, temperature=1.0, prompt=PROMPT):
 
 
 def mismatched(fingerprint, model):
-    own = {name: ("float32", _checksum(weight)) for name, weight in model.named_parameters()}
+    own = {name: ("float32", bit_checksum(weight)) for name, weight in model.named_parameters()}
     return [name for name in own | fingerprint[1] if own.get(name) != fingerprint[1].get(name)]
 
 
