@@ -100,7 +100,11 @@ class _Entrant:
                 subprocess.Popen(
                     [contender.python, "-c", "import harness; harness.contend()"],
                     cwd=folder,
-                    env=os.environ | {FOLDER_VARIABLE: str(folder), "PYTHONPATH": str(HERE)},
+                    env=os.environ
+                    | {
+                        FOLDER_VARIABLE: str(folder),
+                        "PYTHONPATH": os.pathsep.join(map(str, (HERE, HERE.parent))),
+                    },
                     stdout=log,
                     stderr=log,
                 )

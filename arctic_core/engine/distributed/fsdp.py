@@ -26,6 +26,14 @@ from arctic_core.errors import OtherWorkerError
 
 T = TypeVar("T")
 
+# Workers on CPUs share one memory, and for them gathering again is only a copy.
+MAX_GATHERED_ON_CPU = 2 << 30
+
+
+def gathered_budget(device_type: str, working_bytes: int, world_size: int) -> int:
+    """The most that a model's weights and gradients may take to stay gathered through an op."""
+    return min(working_bytes // world_size, MAX_GATHERED_ON_CPU) if device_type == "cpu" else working_bytes
+
 
 def _exchange(outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
     others = [rank for rank in range(dist.get_world_size()) if rank != dist.get_rank()]
@@ -88,7 +96,8 @@ class FsdpShards(Shards):
         module, mesh = model.module, init_device_mesh(self._device.type, (self.world_size,))
         # A small model stays gathered through all of an op's micro-batches, which saves most of the traffic.
         size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
-        fits = size <= min(self.all_gather_scalar(working_memory(self._device)))
+        budget = gathered_budget(self._device.type, working_memory(self._device), self.world_size)
+        fits = size <= min(self.all_gather_scalar(budget))
         self._is_mixed = model.dtype != torch.float32
         # FSDP gathers a layer in one type, so the few weights that must stay in fp32 are not divided.
         replicated = [

@@ -44,12 +44,25 @@ class Root(nn.Module):
         return work()
 
 
+def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
+    """A leaf, because autograd would go back through casts last, and hold every rounded gradient till then."""
+
+    def pass_on(own: Any) -> None:
+        master.grad = own.grad.to(master.dtype) if master.grad is None else master.grad.add_(own.grad)
+        own.grad = None
+
+    if not master.requires_grad:
+        return master.to(dtype)
+    rounded = nn.Parameter(master.detach().to(dtype))
+    rounded.register_post_accumulate_grad_hook(pass_on)  # type: ignore[no-untyped-call]
+    return rounded
+
+
 def with_rounded(module: nn.Module, names: Iterable[str], dtype: torch.dtype, work: Callable[[], T]) -> T:
     """While `work` runs, these tensors are rounded copies, whose gradients add up in the originals."""
     if not (names := list(names)):
         return work()
     tensors = named_tensors(module)
-    with torch.enable_grad():  # a scoring pass may be kept for the backward pass
-        rounded = {f"model.{name}": tensors[name].to(dtype) for name in names}
+    rounded = {f"model.{name}": _rounded(tensors[name], dtype) for name in names}
     result: T = torch.func.functional_call(Root(module), rounded, (work,))
     return result
