@@ -1,6 +1,7 @@
 """Attention over a prefix tree in one compiled FlexAttention call a layer.
 
 The number of blocks is the only size that varies, and it is compiled as a symbol from the first call on.
+This is for CUDA. Inductor's CPU kernel has no backward pass, and wants block lists of quadratic size.
 """
 
 from collections.abc import Callable, Sequence
