@@ -36,7 +36,7 @@ def compile_layers(module: nn.Module, backend: str = "inductor") -> Callable[[],
         with (
             torch._dynamo.config.patch(recompile_limit=MAX_GRAPHS, specialize_float=True),
             # Otherwise a count of tokens that happens to equal a width is taken to equal it always.
-            shape_config.patch(use_duck_shape=False),
+            shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]
         ):
             return compiled(*arguments, **keywords)
 
