@@ -67,6 +67,13 @@ class LoadedModel:
             probes = partial(self.shards.forward, partial(self._probe, for_sampling=for_sampling))
             with torch.no_grad():
                 self.shards.with_weights(self.model, probes)
+        if device.type == "cuda" and self.model.shares_prompts:
+            from arctic_core.engine.gpu_kernels import (
+                choose_gpu_kernels,
+            )  # torch's compiler is slow to import
+
+            with self.shards.collective_op():
+                choose_gpu_kernels(self.model, self.shards, for_sampling=for_sampling)
 
     def _probe(self, *, for_sampling: bool) -> None:
         def on_all_workers(holds: bool) -> bool:

@@ -45,7 +45,7 @@ class Root(nn.Module):
 
 
 def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
-    """A leaf, because autograd would go back through casts last, and hold every rounded gradient till then."""
+    """A leaf, because autograd would go back through casts last, and hold each one's gradient till then."""
 
     def pass_on(own: Any) -> None:
         master.grad = own.grad.to(master.dtype) if master.grad is None else master.grad.add_(own.grad)
