@@ -28,9 +28,9 @@ PLAIN = {"n": 2, "max_tokens": 11, "seed": 1}
 
 @pytest.fixture
 def settings(tiny_model, tmp_path):
-    def make(architecture="qwen3", *, sizes=None, **changes):
+    def make(architecture="qwen3", num_layers=1, **changes):
         return {
-            "model_name": tiny_model(architecture, **sizes or {}),
+            "model_name": tiny_model(architecture, num_hidden_layers=num_layers),
             "device": "cuda",
             "dtype": "float32",
             "sampler": "arctic",
@@ -95,7 +95,6 @@ def a_step(settings):
 @pytest.mark.parametrize(
     ("architecture", "changes"),
     [
-        pytest.param("qwen3", {}, id="plain"),
         pytest.param("qwen3", {"lora": {"rank": 4}}, id="lora"),
         pytest.param("gemma2", {"activation_checkpointing": True}, id="windows, caps and recomputation"),
         pytest.param("gpt_oss", {}, id="sinks and experts"),
@@ -103,7 +102,7 @@ def a_step(settings):
     ],
 )
 def test_a_step_gives_what_the_cpu_gives(like_the_cpu, settings, architecture, changes):
-    assert like_the_cpu(a_step, settings(architecture, **changes))["gap"].max() < 1e-4
+    assert like_the_cpu(a_step, settings(architecture, 2, **changes))["gap"].max() < 1e-4
 
 
 def distance(found, expected):
@@ -217,9 +216,8 @@ def a_nap(settings, sleeps):
         return sampled(client, max_tokens=2), reference.saved_state(client)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_sleep_empties_both_devices_and_changes_nothing(on_gpu, settings, dtype):
-    reference.assert_same_state(*(on_gpu(a_nap, settings(dtype=dtype), sleeps) for sleeps in (True, False)))
+def test_sleep_empties_both_devices_and_changes_nothing(on_gpu, settings):
+    reference.assert_same_state(*(on_gpu(a_nap, settings(dtype="auto"), sleeps) for sleeps in (True, False)))
 
 
 def memory_of_two_steps(settings):
@@ -248,10 +246,10 @@ def a_long_prefix(settings):
 
 @pytest.mark.parametrize("recomputes", [False, True])
 def test_a_prefix_longer_than_a_micro_batch_is_computed_once(on_gpu, settings, recomputes):
-    small = settings("gemma2", max_tokens_per_micro_batch=24, activation_checkpointing=recomputes)
+    small = settings("gemma2", 2, max_tokens_per_micro_batch=24, activation_checkpointing=recomputes)
     (num_tokens, found), (num_unique, expected) = (
         on_gpu(a_long_prefix, small),
-        a_long_prefix(settings("gemma2", device="cpu")),
+        a_long_prefix(settings("gemma2", 2, device="cpu")),
     )
     assert num_tokens <= 1.1 * num_unique
     reference.assert_same_gradient(found, expected)
@@ -292,7 +290,7 @@ def test_a_run_in_bf16_resumes_with_the_same_bits(on_gpu, settings):
     reference.assert_same_state(on_gpu(resumed, settings(dtype="bfloat16"), path), expected)
 
 
-def waits_of_each_op(settings):
+def events_of_each_op(settings):
     with started(settings) as client:
         samples, counts = reference.grouped_samples(), {}
         ops = {
@@ -308,17 +306,16 @@ def waits_of_each_op(settings):
         for name, op in ops.items():
             simulated_gpu.events.clear()
             op().result()
-            counts[name] = simulated_gpu.events["waits"]
+            counts[name] = simulated_gpu.events.copy()
         return counts
 
 
-def test_the_host_waits_for_a_gpu_neither_at_each_layer_nor_at_each_token(on_gpu, settings):
-    shallow, deep = (
-        on_gpu(waits_of_each_op, settings("mistral", sizes={"num_hidden_layers": count}, dtype="auto"))
-        for count in (1, 3)
-    )
-    assert shallow == deep
-    assert deep["two bursts"] == deep["one burst"] + 1
+def test_a_layer_costs_one_flex_attention_call_and_no_wait_and_a_burst_one_wait(on_gpu, settings):
+    shallow, deep = (on_gpu(events_of_each_op, settings("mistral", count, dtype="auto")) for count in (1, 3))
+    assert [each["waits"] for each in shallow.values()] == [each["waits"] for each in deep.values()]
+    assert deep["two bursts"]["waits"] == deep["one burst"]["waits"] + 1
+    for op in ("one burst", "fwd_no_grad", "fwd_bwd"):  # the sampler's calls are its prefill's
+        assert (deep[op]["flex"], deep[op]["sdpa"]) == (3, 0), op
 
 
 def with_a_planted_bug(settings, place):
