@@ -1,4 +1,4 @@
-"""A 16k prompt with 8 replies of 1k under an 8k micro-batch limit, beside one micro-batch that holds it all."""
+"""A 16k prompt with 8 replies of 1k under an 8k micro-batch limit, beside one micro-batch for it all."""
 
 import tempfile
 import time
