@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import redirect_stdout
 from dataclasses import asdict, dataclass
 from importlib import metadata
+from importlib.util import find_spec
 from typing import Literal
 
 from arctic_core import plugins
@@ -18,6 +19,7 @@ from arctic_core.client.create import create_arctic_rl_client
 from arctic_core.errors import ArcticError, ConfigError
 from arctic_core.futures import spawn
 from arctic_core.terminal import as_text, print_json
+from arctic_core.transports.onprem import OnPremTransport
 
 DISTRIBUTION = "arctic-plugins"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,8 +93,12 @@ def _plugins() -> str:
     )
 
 
+def _names_a_recipe(words: list[str]) -> bool:
+    return bool(words) and "=" not in words[0]
+
+
 def _client_config(words: list[str], live: bool) -> ArcticRLClientConfig:
-    if not words or "=" in words[0]:
+    if not _names_a_recipe(words):
         settings = read_overrides(words)
         if live and settings.get("backend") == "cortex" and "model_name" not in settings:
             raise ConfigError("Name a model that your account offers, as in model_name=Qwen/Qwen3-0.6B.")
@@ -117,8 +123,30 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding]:
     yield Finding("settings", "ok", f"{config.model_name} on {config.backend}; workers: {workers}")
     backend = _attempt("backend", lambda: spawn(plugins.find_transport(config)(config).preflight()).result())
     yield backend
+    if obstacle := _obstacle_to_sizing(config, backend):
+        yield Finding("memory", "skipped", obstacle)
+    else:
+        yield _memory(config, for_recipe=_names_a_recipe(options.words))
     if options.live and backend.status == "ok":
         yield from _live_findings(config, options.training_gpus)
+
+
+def _obstacle_to_sizing(config: ArcticRLClientConfig, backend: Finding) -> str | None:
+    if config.backend != "onprem" or config.url:
+        return "only the backend knows its devices"
+    if not all(map(find_spec, OnPremTransport.required_modules)):
+        return f"it needs {DISTRIBUTION}[onprem]"
+    return None if backend.status == "ok" else "mend the backend first"
+
+
+def _memory(config: ArcticRLClientConfig, *, for_recipe: bool) -> Finding:
+    from arctic_core.cli.sizing.report import size_run
+
+    try:
+        fits, lines = size_run(config, for_recipe=for_recipe)
+    except ArcticError as error:
+        return Finding("memory", "skipped", str(error))
+    return Finding("memory", "ok" if fits else "failed", "\n".join(lines))
 
 
 def _live_findings(config: ArcticRLClientConfig, training_gpus: int | None) -> Iterator[Finding]:
@@ -144,7 +172,8 @@ def doctor(options: argparse.Namespace) -> int:
         findings.append(finding)
         if not options.json:
             status = finding.status.upper() if finding.status == "failed" else finding.status
-            print(f"{status:8}{finding.check:25}{as_text(finding.detail)}", flush=True)
+            label = f"{status:8}{finding.check:25}"
+            print(label + as_text(finding.detail).replace("\n", "\n" + " " * len(label)), flush=True)
     if options.json:
         print_json([asdict(finding) for finding in findings])
     return int(any(finding.status == "failed" for finding in findings))
