@@ -5,6 +5,7 @@ there gets a subfolder, `run_<n>`, and a record in each step's folder says whose
 """
 
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,6 +24,8 @@ from arctic_plugins.adapter.rescue import Rescue
 LOADER_STATE = "data.pt"
 # What either framework keeps in a step's folder, beside the policy's own folder.
 STATE_FILES = ("trainer_state.pt", "fully_async_state.pt", adaptive_kl.FILE, LOADER_STATE)
+# The prompts and rollouts that verl's asynchronous trainers have yet to train on, and its draft of them.
+QUEUE_FOLDER, QUEUE_DRAFT = "transfer_queue", "transfer_queue.tmp"
 EXPORT_OWNERS = ".arctic-exported-by"
 DRAFT_KIND = "step"
 # A run that was just killed may take a moment to let go of its folder.
@@ -40,8 +43,8 @@ class Layout:
 
 
 def _checksums(folder: Path) -> dict[str, int]:
-    files = (folder / name for name in STATE_FILES)
-    return {file.name: zlib.crc32(file.read_bytes()) for file in files if file.exists()}
+    files = chain((folder / name for name in STATE_FILES), (folder / QUEUE_FOLDER).rglob("*"))
+    return {str(file.relative_to(folder)): zlib.crc32(file.read_bytes()) for file in files if file.is_file()}
 
 
 class StepRecord(Record):
@@ -219,6 +222,8 @@ class RunCheckpoints:
 
         def delete(folder: Path) -> None:
             delete_policy(folder)
+            for name in (QUEUE_FOLDER, QUEUE_DRAFT):
+                shutil.rmtree(folder / name, ignore_errors=True)
             for name in (*STATE_FILES, StepRecord.file_name):
                 (folder / name).unlink(missing_ok=True)
 

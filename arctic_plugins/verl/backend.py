@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from omegaconf import DictConfig
 
-from arctic_core import ArcticRLClient, create_arctic_rl_client
+from arctic_core import ArcticRLClient, UnsupportedError, create_arctic_rl_client
+from arctic_plugins.verl import modes
 from arctic_plugins.verl.settings import client_config
 from arctic_plugins.verl.upstream import has_remote_backend
 
@@ -23,7 +24,15 @@ class ArcticBackend(_Contract):
     @classmethod
     def from_config(cls, main_config: DictConfig, *, handle: dict[str, Any] | None = None) -> Self:
         config = client_config(main_config) if handle is None else handle["config"]
-        return cls(create_arctic_rl_client(config))
+        try:
+            return cls(create_arctic_rl_client(config))
+        except UnsupportedError as error:
+            if "in_flight" not in str(error):
+                raise
+            mode = modes.trainer_mode(main_config)
+            raise UnsupportedError(
+                f"{error} {modes.KEY}={mode} needs that, and {modes.SYNC} does not."
+            ) from error
 
     def reconnect_handle(self) -> dict[str, Any]:
         return {"config": self.client.reconnect_config()}

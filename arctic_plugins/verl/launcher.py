@@ -62,7 +62,6 @@ def client_config(settings: Mapping[str, Any], overrides: Sequence[str]) -> Arct
             config = compose("arctic_ppo", arguments)
     except HydraException as error:
         raise ConfigError(explain(str(error))) from error
-    verl_settings.check_trainer_mode(config)
     check_task(config)
     return verl_settings.client_config(config)
 
@@ -72,6 +71,10 @@ def explain(failure: str) -> str:
         return f"{failure}\nHydra needs quotes around such a value, as in \"key='my file (1).csv'\"."
     if not (found := re.search(r"Could not override '([^']+)'", failure)):
         return failure
+    if found[1].partition(".")[0] == "async_training":
+        from arctic_plugins.verl import modes  # which needs OmegaConf
+
+        return f"{found[1]} is for a trainer of verl.experimental. Instead, {modes.EXPERIMENTAL_REMEDY}."
     known = list(_defaults())
     for file, prefix in (("arctic_block.yaml", "remote_backend."), ("arctic_defaults.yaml", "")):
         own = yaml.safe_load((Path(__file__).parent / "config" / "common" / file).read_bytes())

@@ -12,6 +12,7 @@ from verl.workers.rollout.replica import RolloutReplicaRegistry
 from arctic_core import ConfigError, Role
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
 from arctic_plugins.verl.settings import NAME, PLACEMENT, check_supported
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
@@ -44,14 +45,15 @@ class _ForwarderPools(ResourcePoolManager):
         return self.num_gpus
 
 
-_Base: Any = v1.PPOTrainerSync
+SyncBase: Any = v1.PPOTrainerSync
+_Base: Any = v1.PPOTrainer
 if has_remote_backend():
     from verl.remote_backend import RemoteBackendRegistry
 
     RemoteBackendRegistry.register(NAME)(ArcticBackend)
     RemoteBackendRegistry.register_worker(NAME, lambda: ArcticWorker)
     RolloutReplicaRegistry.register(NAME, lambda: ArcticReplica)
-    _Base = v1.PPOTrainerRemoteBackend  # type: ignore[attr-defined]
+    SyncBase = v1.PPOTrainerRemoteBackend  # type: ignore[attr-defined]
 
 
 class PlacingTrainer(TrainerHooks, _Base):
@@ -61,7 +63,8 @@ class PlacingTrainer(TrainerHooks, _Base):
     def __init__(self, config: DictConfig) -> None:
         check_supported(config)
         _fit_placement(config)
-        config.trainer.v1.trainer_mode = "sync"  # under any other name verl picks its asynchronous buffer
+        # verl picks its replay buffer and the mode's settings by its own name for it.
+        config.trainer.v1.trainer_mode = trainer_mode(config)
         super().__init__(config)
 
     def before_workers_start(self) -> None:

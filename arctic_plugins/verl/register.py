@@ -41,10 +41,10 @@ def _checked(_root_: Any) -> bool:
     from omegaconf import OmegaConf
 
     from arctic_core.adapter_kit import RUN_FOLDER_VARIABLE
-    from arctic_plugins.verl.settings import check_supported, check_trainer_mode
+    from arctic_plugins.verl.settings import check_supported
 
-    check_trainer_mode(_root_)
     check_supported(_root_)
+    _select_our_trainer(_root_)
     # A running cluster's workers do not inherit it, and verl does not resolve this part of its config.
     if folder := os.environ.get(RUN_FOLDER_VARIABLE):
         key = f"ray_kwargs.ray_init.runtime_env.env_vars.{RUN_FOLDER_VARIABLE}"
@@ -52,13 +52,28 @@ def _checked(_root_: Any) -> bool:
     return True
 
 
-def _trainer_mode(_root_: Any) -> str:
+def _select_our_trainer(config: Any) -> None:
+    """A mode that the user names would otherwise start verl's own trainer, on its own engines."""
+    import ray
+    from omegaconf import OmegaConf
+
     from arctic_core import ConfigError
-    from arctic_plugins.verl.trainer import TRAINER_MODE
+    from arctic_plugins.verl import modes
+
+    if modes.names_verls_trainer(config):
+        ours = modes.resolver_for(modes.trainer_mode(config))
+        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
+            raise ConfigError(f"verl has chosen its own trainer already. Set {modes.KEY} to '{ours}'.")
+        OmegaConf.update(config, modes.KEY, ours)
+
+
+def _trainer_mode(mode: str, *, _root_: Any) -> str:
+    from arctic_core import ConfigError
+    from arctic_plugins.verl import async_trainer, modes, trainer  # noqa: F401 (they register the trainers)
 
     if not _root_.trainer.use_v1:
         raise ConfigError("The Arctic backend needs verl's V1 trainer. Leave trainer.use_v1 out.")
-    return TRAINER_MODE
+    return modes.registered_name(mode)
 
 
 def _ray_cpus(num_storage_units: int) -> int | None:

@@ -7,9 +7,7 @@ from omegaconf import DictConfig
 from verl.workers.rollout.replica import RolloutReplica
 
 from arctic_plugins.verl import upstream
-from arctic_plugins.verl.rollout_server import RolloutServer
-
-MAX_CONCURRENT_CALLS = 100_000
+from arctic_plugins.verl.rollout_server import MAX_CONCURRENT_CALLS, RolloutServer
 
 
 class ArcticReplica(RolloutReplica):
@@ -27,3 +25,6 @@ class ArcticReplica(RolloutReplica):
 
     async def set_global_steps(self, global_steps: int) -> None:
         await self.server_handle.set_global_steps.remote(global_steps)
+
+    async def sync_in_flight(self, global_steps: int, oldest_running_step: int) -> None:
+        await self.server_handle.sync_in_flight.remote(global_steps, oldest_running_step)

@@ -10,7 +10,7 @@ from verl.utils.config import omega_conf_to_dataclass
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.verl import old_keys
+from arctic_plugins.verl import modes, old_keys, upstream
 
 NAME = "arctic"
 TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
@@ -25,6 +25,7 @@ OTHER_SAMPLERS_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "preferred_sampling_params": (),
     "quant_config": (),
 }
+HYBRID_SWITCH = "trainer.v1.separate_async.hybrid_rollout.enable_switch"
 ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
 
 # Keys that would change the result, each with the values that we can honour. A missing key is fine.
@@ -105,15 +106,14 @@ PLACEMENT = {
 }
 
 
-def check_trainer_mode(config: DictConfig) -> None:
-    unresolved: Any = OmegaConf.to_container(config.trainer.v1)  # resolving ours would import the trainer
-    if (mode := unresolved["trainer_mode"]) not in ("${arctic.trainer_mode:}", "remote_backend"):
-        remote_backend.refuse([f"trainer.v1.trainer_mode={mode} (leave it out: training is synchronous)"])
-
-
 def check_supported(config: DictConfig) -> None:
+    if sections := [name for name in modes.EXPERIMENTAL_SECTIONS if name in config]:
+        cause = f"the trainers of verl.experimental, with their {' and '.join(sections)} keys"
+        remote_backend.refuse([f"{cause} ({modes.EXPERIMENTAL_REMEDY})"])
     problems = remote_backend.unsupported(SUPPORTED, partial(OmegaConf.select, config))
     problems += _algorithm_problems(config)
+    if modes.trainer_mode(config) != modes.SYNC:
+        problems += _async_problems(config)
     if (name := OmegaConf.select(config, "actor_rollout_ref.rollout.name", default=NAME)) not in SAMPLERS:
         problems.append(f"actor_rollout_ref.rollout.name={name} (use {NAME}: the backend does the sampling)")
     if changed := sorted(set(config.actor_rollout_ref.model.override_config) - {"attn_implementation"}):
@@ -153,6 +153,29 @@ def _algorithm_problems(config: DictConfig) -> list[str]:
     loss_mode = config.actor_rollout_ref.actor.policy_loss.loss_mode
     if _needs_bypass_loss(config) and loss_mode not in ("vanilla", "bypass_mode"):
         problems.append(f"bypass_mode's loss_type or rollout_rs with loss_mode={loss_mode} (use vanilla)")
+    return problems
+
+
+def _async_problems(config: DictConfig) -> list[str]:
+    mode, estimator, problems = modes.trainer_mode(config), config.algorithm.adv_estimator, []
+    if upstream.has_remote_backend():
+        problems.append(f"{modes.KEY}={mode} on a verl that has verl.remote_backend (use {modes.SYNC})")
+    if estimator == "remax":
+        problems.append(f"remax with {modes.KEY}={mode} (use {modes.SYNC}, or another estimator)")
+    num_updates, key = modes.updates_per_sync(config), f"trainer.v1.{mode}.parameter_sync_step"
+    if num_updates > 1 and estimator in TOKEN_BASELINES:
+        problems.append(f"{estimator} with {key}={num_updates} (use 1)")
+    if mode == "separate_async":
+        batch, mini_batch = config.data.train_batch_size, config.actor_rollout_ref.actor.ppo_mini_batch_size
+        if batch != num_updates * mini_batch:
+            problems.append(
+                f"{key}={num_updates} (as in verl, data.train_batch_size={batch} must be that many times "
+                f"actor_rollout_ref.actor.ppo_mini_batch_size={mini_batch})"
+            )
+        if config.actor_rollout_ref.hybrid_engine:  # verl ignores the switch otherwise
+            problems += remote_backend.unsupported(
+                {HYBRID_SWITCH: (False,)}, partial(OmegaConf.select, config)
+            )
     return problems
 
 
@@ -251,6 +274,8 @@ def _required_features(config: DictConfig) -> set[Feature]:
         features |= scoring_features(rollout.temperature / 2)
     if need_reference_policy(config):
         features |= scoring_features(rollout.temperature, reference=True)
+    if modes.trainer_mode(config) != modes.SYNC:
+        features.add(Feature.IN_FLIGHT_SYNC)
     for sampling in (rollout, rollout.val_kwargs):
         keys = {key: sampling[key] for key in ("temperature", "top_p", "top_k")}
         features |= SamplingParams(**keys, logprobs_mode="processed").features

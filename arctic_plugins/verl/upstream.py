@@ -74,6 +74,22 @@ class TrainerHooks(_Mixin):
         self._save_checkpoint()
 
 
+class AsyncTrainerHooks(_Mixin):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+        self.sample_now, self.replay_buffer.sample = self.replay_buffer.sample, self.sample_batch
+
+    def _balance_batch(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return self.prepare_batch(partial(super()._balance_batch, batch, metrics), batch)
+
+    def _compute_old_log_prob(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        return self.prepare_batch(partial(super()._compute_old_log_prob, batch, metrics), batch)
+
+    def score_now(self, batch: Any, metrics: dict[str, Any]) -> Any:
+        """Balancing adds the padding rows, which need log-probs too."""
+        return super()._compute_old_log_prob(super()._balance_batch(batch, metrics), metrics)
+
+
 class AgentLoopHooks(_Mixin):
     async def _run_agent_loop(self, sampling_params: Any, trajectory: Any, **row: Any) -> Any:
         run = partial(super()._run_agent_loop, trajectory=trajectory, **row)

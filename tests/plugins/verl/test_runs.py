@@ -1,13 +1,9 @@
 """Whole runs of unmodified verl. Each takes most of a minute to start, so several tests share one."""
 
 import json
-import os
 import pickle
 import re
 import signal
-import subprocess
-import sys
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,15 +15,12 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 from verl.trainer.ppo.core_algos import ADV_ESTIMATOR_REGISTRY
 
-from arctic_core.cli.recipes import load_recipe
 from tests.plugins.verl import users_code
+from tests.plugins.verl.launches import CHECKOUT, HERE, OLD_MODULE, launcher_in
 from tests.support import reference
 from tests.support.processes import wait_until
 from tests.support.tiny_models import EOS, tiny_tokenizer
 
-HERE = Path(__file__).parent
-CHECKOUT = os.environ.get("VERL_CHECKOUT")
-OLD_MODULE = {"VERL_USE_EXTERNAL_MODULES": "arctic_platform.integrations.verl.register"}
 TEMPLATE = "{% for each in messages %}The next message of this conversation: {{ each.content }} {% endfor %}"
 GDPO_PARTS = "+algorithm.gdpo_reward_keys=[vowels,length]"
 # An epoch has two steps.
@@ -41,49 +34,6 @@ FIVE_STEPS = [
     # What a recipe for verl's own engines would have:
     *("actor_rollout_ref.rollout.name=vllm", "trainer.n_gpus_per_node=8"),
 ]
-
-
-def launcher_in(tmp_path, tiny_model):
-    problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(8)]
-    (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
-
-    def launch(*overrides, reward="vowels", meanwhile=lambda process: None, **variables):
-        settings = [
-            f"actor_rollout_ref.model.path={tiny_model()}",
-            f"reward.custom_reward_function.path={users_code.__file__}",
-            f"reward.custom_reward_function.name={reward}",
-            *("data.train_files=problems.jsonl", "data.val_files=problems.jsonl", "data.val_max_samples=4"),
-            *("data.train_batch_size=4", "data.max_response_length=12", "actor_rollout_ref.rollout.n=4"),
-            *("trainer.logger=[console,file]", "trainer.test_freq=5", "trainer.save_freq=1"),
-            *("actor_rollout_ref.actor.optim.lr=1e-3", "trainer.default_local_dir=run", *overrides),
-        ]
-        command = [Path(sys.executable).with_name("arctic-rl"), "run", "--verbose", "verl/gsm8k", *settings]
-        if OLD_MODULE.items() <= variables.items():
-            recipe = load_recipe("verl/gsm8k")
-            command = recipe.framework.command(recipe.settings, settings)
-            del command[3:5]  # --config-name arctic_ppo
-        log, metrics = tmp_path / "log.txt", tmp_path / "metrics.jsonl"
-        metrics.write_text("")
-        path = os.pathsep.join(
-            [str(HERE.parents[2]), *([CHECKOUT] if variables.pop("checkout", False) else [])]
-        )
-        variables |= {"VERL_FILE_LOGGER_PATH": str(metrics), "PYTHONPATH": path}
-        with (
-            log.open("w") as output,
-            subprocess.Popen(
-                command, stdout=output, stderr=output, cwd=tmp_path, env=os.environ | variables
-            ) as process,
-        ):
-            try:
-                meanwhile(process)
-                process.wait(400)
-            finally:
-                process.terminate()
-        result = subprocess.CompletedProcess(command, process.returncode, log.read_text())
-        print(result.stdout[-6000:])
-        return result, {row["step"]: row["data"] for row in map(json.loads, metrics.read_text().splitlines())}
-
-    return launch
 
 
 @pytest.fixture

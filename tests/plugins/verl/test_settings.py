@@ -76,7 +76,7 @@ def test_what_cannot_be_honoured_is_refused(override, message, verl_config):
     ("override", "key", "message"),
     [
         ("critic.enable=true", "trainer.use_v1", "a critic"),
-        ("trainer.v1.trainer_mode=colocate_async", "trainer.use_v1", "training is synchronous"),
+        ("trainer.v1.trainer_mode=mine", "trainer.use_v1", "use sync, colocate_async, separate_async"),
         ("trainer.use_v1=false", "trainer.v1.trainer_mode", "needs verl's V1 trainer"),
     ],
 )

@@ -9,7 +9,7 @@ trainer:
   remote_backend: arctic
   use_legacy_worker_impl: disable
   v1:
-    trainer_mode: "${arctic.trainer_mode:}"
+    trainer_mode: "${arctic.trainer_mode:sync}"
 
 actor_rollout_ref:
   actor:
@@ -37,6 +37,8 @@ ray_kwargs:
   ray_init:
     num_cpus: "${arctic.ray_cpus:${transfer_queue.backend.SimpleStorage.num_data_storage_units}}"
     include_dashboard: false
+    # Read before Ray starts too, and by every entry point. Many recipes set trainer.use_v1 themselves.
+    ignore_reinit_error: "${arctic.checked:}"
     runtime_env:
       env_vars:
         # TransferQueue otherwise takes eight threads from the engine for each small copy.
