@@ -9,7 +9,7 @@ from collections import defaultdict
 from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
-from arctic_core.api.call import Call, Reply
+from arctic_core.api.call import BetweenTicks, Call, Reply
 from arctic_core.api.config import ArcticRLClientConfig, JobConfig, ModelConfig
 from arctic_core.api.jobs import SAMPLER_FEATURES, Capabilities, Feature, JobHandles, Role, ServerState
 from arctic_core.api.results import CheckpointResult, SyncResult, WeightNorms
@@ -161,7 +161,7 @@ class OnPremTransport(Transport):
         sampler_state = None
         if self._has_sampler(job_id):
             with suppress(WorkerDiedError):  # the weights can still be saved
-                sampler_state = await self._call(Role.SAMPLING, calls.GetRandomState())
+                sampler_state = await self._call(Role.SAMPLING, BetweenTicks(calls.GetRandomState()))
         return await self._on_workers(job_id, calls.WriteCheckpoint(op.path, sampler_state))
 
     async def load_checkpoint(self, job_id: str, op: ops.LoadCheckpoint) -> CheckpointResult:

@@ -54,7 +54,7 @@ def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
     if not master.requires_grad:
         return master.to(dtype)
     rounded = nn.Parameter(master.detach().to(dtype))
-    rounded.register_post_accumulate_grad_hook(pass_on)  # type: ignore[no-untyped-call]
+    rounded.register_post_accumulate_grad_hook(pass_on)
     return rounded
 
 

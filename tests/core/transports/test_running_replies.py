@@ -133,9 +133,9 @@ def test_each_log_prob_is_that_of_the_weights_that_drew_it(slow, tmp_path):
 
 
 def test_a_deadline_counts_only_time_without_progress(slow):
-    with create_arctic_rl_client(slow.reconnect_config().replace(request_timeout_s=1.5)) as hasty:
-        (reply,) = hasty.generate([PROMPT], SHORT | {"max_tokens": int(2 / TICK_S)}).result()
-    assert len(reply.token_ids) == 2 / TICK_S
+    with create_arctic_rl_client(slow.reconnect_config().replace(request_timeout_s=3)) as hasty:
+        (reply,) = hasty.generate([PROMPT], SHORT | {"max_tokens": int(4 / TICK_S)}).result()
+    assert len(reply.token_ids) == 4 / TICK_S
 
 
 @pytest.mark.parametrize("name", ["inprocess", "server"])
