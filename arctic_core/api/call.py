@@ -44,6 +44,10 @@ class BetweenTicks(Call[Engine, Reply]):
 
     call: Call[Engine, Reply]
 
+    @property
+    def needs_weights(self) -> bool:  # type: ignore[override]
+        return self.call.needs_weights
+
     def run(self, engine: Engine) -> Reply:
         return self.call.run(engine)
 

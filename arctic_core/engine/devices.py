@@ -104,5 +104,9 @@ def explaining_lack_of_memory() -> Iterator[None]:
 def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):  # glibc keeps freed memory otherwise
         trim(0)

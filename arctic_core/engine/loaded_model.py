@@ -14,6 +14,7 @@ from arctic_core.engine.devices import release_memory
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loading import scalar_head
 from arctic_core.engine.loading.pretrained import load_tokenizer
+from arctic_core.engine.memory.lending import SharedWeights
 from arctic_core.engine.memory.offload import Offloaded
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.probe import choose_paths
@@ -58,6 +59,7 @@ class LoadedModel:
         self.config = config
         self.shards = shards or Shards()
         self._offloaded: Offloaded | None = None
+        self._shared = SharedWeights()
         with self.shards.collective_op():
             self.model = CausalLM(
                 config, device, fp32_weights=self.is_trained, deferred=self.shards.world_size > 1
@@ -106,6 +108,7 @@ class LoadedModel:
     def sleep(self) -> None:
         if self._offloaded is None:
             self.empty_cache()
+            self._shared.make_own()
             with torch.no_grad():
                 self._offloaded = Offloaded(map(self.shards.local, self._held_tensors()))
             release_memory()

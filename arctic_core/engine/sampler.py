@@ -25,9 +25,10 @@ from arctic_core.engine.decoding.prefix_cache import PrefixCache
 from arctic_core.engine.decoding.scheduler import Scheduled, Scheduler
 from arctic_core.engine.decoding.shared_decoder import SharedDecoder
 from arctic_core.engine.decoding.token_sampling import DrawInputs, draw, reads_every_token
-from arctic_core.engine.devices import explained
+from arctic_core.engine.devices import explained, trim_heap
 from arctic_core.engine.loaded_model import dtype_name
 from arctic_core.engine.loading.pretrained import eos_token_ids
+from arctic_core.engine.memory.lending import LentPiece
 from arctic_core.engine.scorer import Scorer
 from arctic_core.errors import BackendError, InputError
 
@@ -272,14 +273,21 @@ class Sampler(Scorer, SamplerEngine):
     def load_weights(self, pieces: Iterable[WeightPiece]) -> None:
         """May come between two ticks. Running replies go on under the new weights, after a new prefill."""
         self._scheduler.preempt_all()
-        own = self.model.tensors()
+        own = self.model.live_tensors
         self.model.packed_linears.invalidate(own.values())
         try:
-            for name, first_row, rows in pieces:
+            for piece in pieces:
+                name, first_row, rows = piece
+                if isinstance(piece, LentPiece) and rows.device == own[name].device:
+                    self._shared.borrow(own[name], piece)
+                    continue
+                self._shared.make_own(own[name])
                 (own[name][first_row : first_row + len(rows)] if rows.ndim else own[name]).copy_(rows)
         except BaseException:
             self._fail_all(BackendError("A sync broke off and left mixed weights. Sync, and sample again."))
             raise
+        if self._shared:  # the old weights have left holes that later tensors may not fit
+            trim_heap()
 
     def empty_cache(self) -> None:
         self._scheduler.preempt_all()

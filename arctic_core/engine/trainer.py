@@ -19,7 +19,7 @@ from arctic_core.engine.checkpoint.export import export
 from arctic_core.engine.checkpoint.store import CheckpointStore, SavedCheckpoint
 from arctic_core.engine.devices import free_memory, working_memory
 from arctic_core.engine.distributed.shards import Shards
-from arctic_core.engine.loaded_model import total_norm
+from arctic_core.engine.loaded_model import dtype_name, total_norm
 from arctic_core.engine.loading.lora import adapter_off
 from arctic_core.engine.memory.activation_checkpointing import ActivationCheckpointing
 from arctic_core.engine.memory.activation_reuse import ActivationCache
@@ -166,6 +166,7 @@ class Trainer(Scorer):
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
         self.shards.finish_gradients()
         gradients = self._gradients()
+        self._shared.make_own()
         state = self._optimizer.state_for(self._with_gradients().values())
         staging = self._optimizer.staging(state)
         own_norm = total_norm(piece.rows for piece in self.shards.pieces(gradients))
@@ -207,6 +208,18 @@ class Trainer(Scorer):
         pieces = self.shards.pieces(self.model.tensors())
         return {"shapes": self._shapes(), "pieces": pieces, "version": self.global_step}
 
+    def lend(self, piece: WeightPiece, dtype: str) -> WeightPiece:
+        """For a sampler in this process that wants `dtype`. On a CPU, that spares it a copy of the model."""
+        weight = self._parameters.get(piece.name)
+        if (
+            weight is None
+            or weight.device.type != "cpu"
+            or dtype_name(weight) != dtype
+            or self.shards.world_size > 1
+        ):
+            return piece
+        return self._shared.lend(piece.name, weight)
+
     def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         return {
             f"{name}/{key}": moments[parameter][key]
@@ -229,6 +242,7 @@ class Trainer(Scorer):
         self.shards.barrier()
         self._check_weights_fit(saved)
         trained = [] if weights_only else self._saved_parameters(saved)
+        self._shared.make_own()
         self.shards.barrier()
         self.discard_gradients()
         self._free_gradients()

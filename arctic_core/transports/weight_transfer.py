@@ -51,12 +51,12 @@ class WeightTransfer(ABC, Generic[Offer]):
 
 
 class DirectTransfer(WeightTransfer[list[WeightPiece]]):
-    """Within one process, where the sampler copies from the trainer's own tensors."""
+    """Within one process, where the sampler copies or borrows the trainer's own tensors."""
 
     def offer(
         self, trainer: "Trainer", pieces: list[WeightPiece], dtypes: Mapping[str, str]
     ) -> list[WeightPiece]:
-        return pieces
+        return [trainer.lend(piece, dtypes.get(piece.name, "")) for piece in pieces]
 
     def receive(self, sampler: SamplerEngine, offered: Offered[list[WeightPiece]]) -> int:
         return sampler.sync(offered.shapes, chain.from_iterable(offered.by_rank), offered.version)

@@ -93,8 +93,8 @@ class CausalLM:
         self._decoder_output: list[Any] = []
 
     @cached_property
-    def _named_tensors(self) -> dict[str, Tensor]:
-        """First read once the model is divided, after which its tensors are only changed in place."""
+    def live_tensors(self) -> dict[str, Tensor]:
+        """First read once the model is divided, after which its tensors stay the same objects."""
         unique: dict[int, tuple[str, Tensor]] = {}
         for name, tensor in self.module.state_dict(keep_vars=True).items():
             if self.adapter is None or name in self._trained_names:
@@ -103,7 +103,7 @@ class CausalLM:
 
     def tensors(self) -> dict[str, Tensor]:
         """The weights and saved buffers by name, or the adapter's. A tied tensor is under its first name."""
-        return {name: tensor.detach() for name, tensor in self._named_tensors.items()}
+        return {name: tensor.detach() for name, tensor in self.live_tensors.items()}
 
     def on_device(self, array: Any) -> Tensor:
         return to_device(array, self.device)

@@ -233,3 +233,30 @@ def test_cpu_threads_leaves_the_programs_own_threads_alone(make_client):
     client.shutdown()
     make_client(sampling_gpus=0)
     assert compute_thread().submit(torch.get_num_threads).result() == before[1]
+
+
+@pytest.mark.parametrize("then", ["step", "load_checkpoint", "sleep_training", "sleep_inference"])
+def test_the_sampler_keeps_the_synced_weights_whatever_the_trainer_does_next(then, client):
+    """In one process on a CPU, the two share their memory after a sync."""
+
+    def sample():
+        return client.generate([[5, 6, 7]], {"max_tokens": 6, "seed": 0}).result()[0].logprobs
+
+    samples = reference.grouped_samples()
+    client.save_checkpoint()
+    reference.train(client, 1)
+    client.sync_weights()
+    synced, scores = sample(), client.fwd_no_grad(samples).result().logprobs
+    if then == "load_checkpoint":  # which syncs by itself
+        client.load_checkpoint()
+        synced = sample()
+        reference.train(client, 1)
+    elif then == "step":
+        reference.train(client, 1)
+    else:
+        getattr(client, then)().result()
+    if then == "sleep_inference":
+        np.testing.assert_array_equal(client.fwd_no_grad(samples).result().logprobs[0], scores[0])
+    client.reset_prefix_cache()
+    assert sample() == synced
+    assert client.weight_norm().result().in_sync == then.startswith("sleep")
