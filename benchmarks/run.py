@@ -247,6 +247,16 @@ def workers() -> None:
 
 
 @case
+def worker_memory() -> None:
+    _script("worker_memory.py")
+
+
+@case
+def large_model() -> None:
+    _script("large_model.py")
+
+
+@case
 def checksums() -> None:
     _script("checksums.py")
 

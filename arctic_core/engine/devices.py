@@ -16,6 +16,7 @@ from arctic_core.errors import BackendError, ConfigError
 
 # The share of a device's memory that activations may take by default.
 WORKING_MEMORY_SHARE = 0.25
+M_MMAP_THRESHOLD = -3  # glibc's
 OWN_CGROUPS, CGROUP_ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 # By the controller's name, which is empty in cgroup v2: the limit, the usage, and the part that can be freed.
 CGROUP_MEMORY_FILES = {
@@ -105,6 +106,12 @@ def release_memory() -> None:
     gc.collect()
     torch.cuda.empty_cache()
     trim_heap()
+
+
+def keep_tensors_off_the_heap() -> None:
+    """For a whole process of ours. Each tensor of a MiB or more then goes back to the system when freed."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(M_MMAP_THRESHOLD, 1 << 20)
 
 
 def trim_heap() -> None:

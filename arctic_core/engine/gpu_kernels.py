@@ -32,7 +32,7 @@ def _results(model: CausalLM, shards: Shards) -> list[Tensor]:
     first_trained = next(filter(None, by_layer), [])
 
     def run() -> Tensor:
-        hidden = shards.forward(lambda: model.hidden_states(list(rows))[0])
+        hidden = shards.forward(lambda: model.hidden_states(list(rows))[0].clone())
         if hidden.requires_grad:
             direction = model.on_device(rng.standard_normal(tuple(hidden.shape), np.float32)).to(hidden.dtype)
             shards.backward(lambda: hidden.backward(direction), is_last=True)

@@ -117,7 +117,7 @@ class Scorer(LoadedModel):
         if torch.is_grad_enabled() and not hidden.requires_grad:  # under an adapter on the head alone
             hidden = hidden.requires_grad_()
         if not len(micro_batch.targets):
-            return hidden[:0], []
+            return hidden[:0].clone(), []  # FSDP warns of a view
         sources = np.concatenate([path[at] for path, at in zip(paths, micro_batch.sources, strict=True)])
         needed, state_of_target = np.unique(sources, return_inverse=True)
         order = np.argsort(state_of_target, kind="stable")

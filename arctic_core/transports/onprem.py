@@ -42,10 +42,10 @@ class OnPremTransport(Transport):
             checkpoint_path=os.path.abspath(_local(config.checkpoint_path or "checkpoints")),
         )
         super().__init__(config)
-        self._hosted: dict[str, JobConfig] = config.jobs
+        self.hosted: dict[str, JobConfig] = config.jobs
         """The jobs with a model of their own. LoRA's reference is the trainer with its adapter off."""
         if config.lora and config.training_gpus:
-            self._hosted.pop(Role.LOG_PROB, None)
+            self.hosted.pop(Role.LOG_PROB, None)
         self.jobs = JobHandles()
         self._owned: list[str] = []
         # Held from the start to the end of each of a trainer's ops, so that a sync or save sees one version.
@@ -74,9 +74,9 @@ class OnPremTransport(Transport):
             from arctic_core.engine.devices import pick_device
             from arctic_core.engine.loading import pretrained
 
-            for config in {job.config.model_name: job.config for job in self._hosted.values()}.values():
+            for config in {job.config.model_name: job.config for job in self.hosted.values()}.values():
                 pretrained.max_seq_len(config, pretrained.load_architecture(config).get_text_config())
-            devices = {str(pick_device(self.config, slot)) for slot in range(len(self._hosted))}
+            devices = {str(pick_device(self.config, slot)) for slot in range(len(self.hosted))}
             return f"the model is there, and would run on {', '.join(sorted(devices))}"
 
         return await asyncio.to_thread(check)
@@ -86,7 +86,7 @@ class OnPremTransport(Transport):
         self.jobs = JobHandles.of({job: f"{job}-{suffix}" for job in self.config.jobs})
         address = await self._prepare()
         report_activity(f"Loading {self.config.model_name}", is_startup=True)
-        for job in self._hosted:
+        for job in self.hosted:
             self._owned.append(job)
             await self._start(job)
         found = {job: await self._ready(job) for job in self._owned}
@@ -125,9 +125,9 @@ class OnPremTransport(Transport):
 
     async def send(self, request: ops.Request) -> Any:
         job = self._job_of(request.job_id)
-        if job not in self._hosted and request.op is not ops.Op.FORWARD:
+        if job not in self.hosted and request.op is not ops.Op.FORWARD:
             return None
-        if job not in self._hosted or self._hosted[job].role is not Role.TRAINING:
+        if job not in self.hosted or self.hosted[job].role is not Role.TRAINING:
             return await super().send(request)
         _local(request.body.get("path") or "")
         async with self._training_locks[job]:
@@ -140,7 +140,7 @@ class OnPremTransport(Transport):
     delete_checkpoint = export_hf = empty_cache = sleep = wake = _on_workers
 
     async def forward(self, job_id: str, op: ops.Forward) -> Columns:
-        if self._job_of(job_id) in self._hosted:
+        if self._job_of(job_id) in self.hosted:
             return await self._on_workers(job_id, op)
         return await self._call(Role.TRAINING, calls.ForwardWithoutAdapter(**vars(op)))
 

@@ -48,7 +48,7 @@ def plan(config: ArcticRLClientConfig, machines: Sequence[Machine]) -> Plan:
     """Raises a `ConfigError` if the workers could not even be placed."""
     transport = plugins.find_transport(config)(config)
     assert isinstance(transport, OnPremTransport)
-    jobs, has_gpus = transport._hosted, any(machine.gpus for machine in machines)
+    jobs, has_gpus = transport.hosted, any(machine.gpus for machine in machines)
     return (_on_gpus if has_gpus else _on_cpus)(config, jobs, machines)
 
 

@@ -15,7 +15,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from arctic_core.api.sampler_engine import WeightPiece
-from arctic_core.engine.devices import release_memory, working_memory
+from arctic_core.engine.devices import keep_tensors_off_the_heap, release_memory, working_memory
 from arctic_core.engine.distributed import fsdp_backports
 from arctic_core.engine.distributed.roll_call import RollCall
 from arctic_core.engine.distributed.shards import Shards
@@ -98,6 +98,8 @@ class FsdpShards(Shards):
         size = sum(weight.nbytes * (1 + weight.requires_grad) for weight in module.parameters())
         budget = gathered_budget(self._device.type, working_memory(self._device), self.world_size)
         fits = size <= min(self.all_gather_scalar(budget))
+        if self._device.type == "cpu" and not fits:  # gathered layers would leave holes between gradients
+            keep_tensors_off_the_heap()
         self._is_mixed = model.dtype != torch.float32
         # FSDP gathers a layer in one type, so the few weights that must stay in fp32 are not divided.
         replicated = [

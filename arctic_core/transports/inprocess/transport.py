@@ -51,7 +51,7 @@ class InProcessTransport(OnPremTransport):
     def _find_jobs_beside_sampler(self) -> list[str]:
         from arctic_core.engine.devices import pick_device
 
-        devices = {job: pick_device(self.config, slot) for slot, job in enumerate(self._hosted)}
+        devices = {job: pick_device(self.config, slot) for slot, job in enumerate(self.hosted)}
         own = devices.pop(Role.SAMPLING, None)
         is_shared = own is not None and (own.type == "cuda" or self.config.colocate)
         return [job for job, device in devices.items() if is_shared and device == own]
@@ -65,7 +65,7 @@ class InProcessTransport(OnPremTransport):
         return state
 
     async def _start(self, job: str) -> None:
-        role, config, _ = self._hosted[job]
+        role, config, _ = self.hosted[job]
         if role is Role.SAMPLING:  # it starts first, so it is on the first GPU either way
             config = config.replace(colocate=bool(self._beside_sampler) or None)
         threads = config.cpu_threads or (usable_cores() if in_ray_worker() else None)

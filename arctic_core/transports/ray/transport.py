@@ -122,7 +122,7 @@ class RayTransport(OnPremTransport):
             import torch
 
             resources = {"CPU": usable_cores(), "GPU": torch.cuda.device_count()}
-            place(self.config, list(self._hosted), resources, resources)
+            place(self.config, list(self.hosted), resources, resources)
             return f"{found}, in a private Ray"
         try:
             await asyncio.wait_for(self._connect(address), CONNECT_TIMEOUT_S)
@@ -139,7 +139,7 @@ class RayTransport(OnPremTransport):
         import ray
 
         total, deadline = ray.cluster_resources(), time.monotonic() + FREE_GPUS_WAIT_S
-        best = place(self.config, list(self._hosted), total, total)
+        best = place(self.config, list(self.hosted), total, total)
         if best.uses_gpus:
             check_replicas_fit(
                 self.config, [node["Resources"].get("GPU", 0) for node in ray.nodes() if node["Alive"]]
@@ -148,7 +148,7 @@ class RayTransport(OnPremTransport):
             if ray.available_resources().get("GPU", 0) >= best.num_gpus:
                 break
             await asyncio.sleep(0.2)
-        return place(self.config, list(self._hosted), total, ray.available_resources())
+        return place(self.config, list(self.hosted), total, ray.available_resources())
 
     def _name(self, job: str, rank: int) -> str:
         return f"{self.jobs.require(job)}-{rank}"
@@ -171,7 +171,7 @@ class RayTransport(OnPremTransport):
         self._starts[job] = asyncio.create_task(self._load_model(job, workers))
 
     async def _load_model(self, job: str, workers: list[Any]) -> None:
-        role, config, _ = self._hosted[job]
+        role, config, _ = self.hosted[job]
         placement = self._placement
         is_colocated = bool(placement.beside_sampler) if role is Role.SAMPLING else placement.colocated
         config = config.replace(colocate=is_colocated or None)
@@ -256,7 +256,7 @@ class RayTransport(OnPremTransport):
         import ray
 
         self.jobs = state.jobs
-        for job, own in self._hosted.items():
+        for job, own in self.hosted.items():
             if (job_id := state.jobs.get(job)) is not None:
                 names = [self._name(job, rank) for rank in range(own.num_workers)]
                 try:
