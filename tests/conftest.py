@@ -88,6 +88,21 @@ def client(make_client):
     return make_client()
 
 
+@pytest.fixture
+def embedded_tokens():
+    """The size of each input to an embedding table while the test runs."""
+    import torch
+
+    sizes = []
+
+    def count(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            sizes.append(inputs[0].numel())
+
+    with torch.nn.modules.module.register_module_forward_pre_hook(count):
+        yield sizes
+
+
 @pytest.fixture(scope="session")
 def own_server(tmp_path_factory):
     from tests.support.servers import serving

@@ -21,13 +21,24 @@ from arctic_core.engine.distributed.roll_call import RollCall
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loading.text_part import other_towers, repeated_layers
 from arctic_core.engine.model.causal_lm import CausalLM
-from arctic_core.engine.model.precision import Root, named_tensors, with_rounded
+from arctic_core.engine.model.precision import named_tensors, with_rounded
 from arctic_core.errors import OtherWorkerError
 
 T = TypeVar("T")
 
 # Workers on CPUs share one memory, and for them gathering again is only a copy.
 MAX_GATHERED_ON_CPU = 2 << 30
+
+
+class _Root(nn.Module):
+    """The engine leaves the model's own forward pass at the head, where FSDP would not see it end."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()
 
 
 def gathered_budget(device_type: str, working_bytes: int, world_size: int) -> int:
@@ -115,8 +126,7 @@ class FsdpShards(Shards):
         # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
         towers = [tower for tower in other_towers(module) if tower not in layers]
         units = [divide(layer, reshard_after_forward=True) for layer in [*reversed(layers), *towers]]
-        # The engine leaves the model's own forward pass at the head, where FSDP would not see it end.
-        self._root: Any = divide(Root(module), reshard_after_forward=False)
+        self._root: Any = divide(_Root(module), reshard_after_forward=False)
         self._units = [*units, self._root]
         self._root.to_empty(device=self._device)
         with torch.no_grad():

@@ -30,6 +30,8 @@ def _start_gradients_at_zero(unit: Any, _: Any, output: Any) -> None:
             if weight.requires_grad and weight.grad is None and not isinstance(weight, DTensor):
                 weight.grad = torch.zeros_like(weight)
 
+    if output is None:  # the root's, around the start-up probes
+        return
     hidden = output if isinstance(output, Tensor) else output[0]
     if hidden.requires_grad:
         hidden.register_hook(fill)

@@ -6,7 +6,7 @@ sampler all run the same code on the same numbers.
 
 import copy
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
 
@@ -33,17 +33,6 @@ def names_to_round(module: Any, dtype: torch.dtype) -> set[str]:
     }
 
 
-class Root(nn.Module):
-    """Makes any work on a model one call of a module, around which its weights can be exchanged."""
-
-    def __init__(self, model: nn.Module) -> None:
-        super().__init__()
-        self.model = model
-
-    def forward(self, work: Callable[[], T]) -> T:
-        return work()
-
-
 def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
     """A leaf, because autograd would go back through casts last, and hold each one's gradient till then."""
 
@@ -51,18 +40,29 @@ def _rounded(master: Tensor, dtype: torch.dtype) -> Tensor:
         master.grad = own.grad.to(master.dtype) if master.grad is None else master.grad.add_(own.grad)
         own.grad = None
 
-    if not master.requires_grad:
+    if not isinstance(master, nn.Parameter):
         return master.to(dtype)
-    rounded = nn.Parameter(master.detach().to(dtype))
-    rounded.register_post_accumulate_grad_hook(pass_on)
+    rounded = nn.Parameter(master.detach().to(dtype), master.requires_grad)
+    if master.requires_grad:
+        rounded.register_post_accumulate_grad_hook(pass_on)
     return rounded
 
 
-def with_rounded(module: nn.Module, names: Iterable[str], dtype: torch.dtype, work: Callable[[], T]) -> T:
+def with_rounded(module: nn.Module, names: set[str], dtype: torch.dtype, work: Callable[[], T]) -> T:
     """While `work` runs, these tensors are rounded copies, whose gradients add up in the originals."""
-    if not (names := list(names)):
+    tensors = named_tensors(module) if names else {}
+    rounded = {tensors[name]: _rounded(tensors[name], dtype) for name in names}
+    # Not by `torch.func.functional_call`, which leaves the copy in a module that has two parents.
+    places = [
+        (layer, name, tensor)
+        for layer in (module.modules() if names else ())
+        for name, tensor in named_tensors(layer, recurse=False, remove_duplicate=False).items()
+        if tensor in rounded
+    ]
+    try:
+        for layer, name, tensor in places:
+            setattr(layer, name, rounded[tensor])
         return work()
-    tensors = named_tensors(module)
-    rounded = {f"model.{name}": _rounded(tensors[name], dtype) for name in names}
-    result: T = torch.func.functional_call(Root(module), rounded, (work,))
-    return result
+    finally:
+        for layer, name, tensor in places:
+            setattr(layer, name, tensor)

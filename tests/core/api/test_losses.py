@@ -64,21 +64,24 @@ def test_each_token_is_trained_on_its_own_logprob(client, tiny_model):
 @pytest.mark.parametrize(
     ("loss", "textbook"), [(FULL_PPO, textbook_ppo), (CrossEntropyLoss(), textbook_cross_entropy)]
 )
-def test_the_gradient_is_the_same_for_any_micro_batches(loss, textbook, aggregation, make_client, tiny_model):
+def test_the_gradient_is_the_same_for_any_micro_batches(
+    loss, textbook, aggregation, make_client, tiny_model, embedded_tokens
+):
     model, samples = reference.load(tiny_model()), weighted_samples()
     rows = [
         (textbook(model, row) * torch.tensor(row.weights))[torch.tensor(row.loss_mask)] for row in samples
     ]
     expected_loss = AGGREGATIONS[aggregation](rows)
     expected = reference.gradient_of(expected_loss, model)
-    computed = set()
+    splits = set()
     for budget in (1000, 52, 1):
         client = make_client(sampling_gpus=0, max_tokens_per_micro_batch=budget)
+        embedded_tokens.clear()
         result = client.fwd_bwd(samples, loss.replace(aggregation=aggregation)).result()
+        splits.add(tuple(embedded_tokens))
         assert result.loss == pytest.approx(expected_loss.item(), rel=1e-4)
         reference.assert_same_gradient(reference.take_gradient(client), expected)
-        computed.add(result.metrics["num_computed_tokens"])
-    assert len(computed) == 3, "the budgets must give three different splits"
+    assert len(splits) == 3, "the budgets must give three different splits"
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)

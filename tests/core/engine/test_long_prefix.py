@@ -7,7 +7,6 @@ from arctic_core import Sample
 from arctic_core.engine.model.long_prefix import MAX_DEPTH, longest_rows, plan_passes
 from arctic_core.engine.model.packing import num_unique_tokens
 from tests.core.engine.test_architectures import check_scores_and_gradient
-from tests.core.engine.test_sharing import embedded_tokens  # noqa: F401
 from tests.support import reference
 from tests.support.tiny_models import SHARING
 
@@ -22,7 +21,7 @@ def test_scores_and_gradient_match_the_naive_reference(architecture, tiny_model,
 
 
 @pytest.mark.parametrize("lora", [None, {"rank": 2, "target_modules": ["v_proj"]}], ids=str)
-def test_prefixes_within_prefixes_are_each_computed_once(lora, make_client, embedded_tokens):  # noqa: F811
+def test_prefixes_within_prefixes_are_each_computed_once(lora, make_client, embedded_tokens):
     rng = np.random.default_rng(0)
     system = reference.tokens(rng, 200)
     prompts = [[*system, first, *reference.tokens(rng, 120)] for first in (3, 4)]

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 
 from arctic_core import Sample
 from arctic_core.engine import scorer
@@ -58,19 +57,6 @@ def test_any_prefix_tree_tiling_and_chunking_gives_the_naive_gradient(
     model = reference.load(folder)
     expected = reference.gradient_of(reference.cross_entropy(model, samples), model)
     reference.assert_same_gradient(reference.take_gradient(client), expected)
-
-
-@pytest.fixture
-def embedded_tokens():
-    """The size of each input to an embedding table while the test runs."""
-    sizes = []
-
-    def count(module, inputs):
-        if isinstance(module, torch.nn.Embedding):
-            sizes.append(inputs[0].numel())
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(count):
-        yield sizes
 
 
 def test_training_and_scoring_compute_each_prompt_once(client, embedded_tokens):
