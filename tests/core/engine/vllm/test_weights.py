@@ -1,6 +1,9 @@
 """The trainer's tensors in the forms that vLLM loads. None of this needs vLLM."""
 
 import inspect
+import re
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -89,9 +92,21 @@ def test_a_tensor_matches_only_if_the_gpus_hold_all_of_it_and_agree():
     assert found == [both.checksum, both.checksum, None, None]
 
 
+# It ends without freeing the group, whose destructor aborts torch 2.16 where there is no driver.
+NCCL_WITHOUT_A_GPU = """
+import os, torch, torch.distributed as dist
+try:
+    group = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
+    group.broadcast(torch.zeros(1), 0)
+except (RuntimeError, ValueError) as error:
+    print(error, flush=True)
+os._exit(0)
+"""
+
+
 def test_torch_has_what_the_paths_between_gpus_call():
     assert "storage_device" in inspect.signature(rebuild_cuda_tensor).parameters
     assert "tensor: torch.Tensor, root" in dist.ProcessGroupNCCL.broadcast.__doc__
     assert hasattr(dist.ProcessGroupNCCL, "abort")
-    with pytest.raises((RuntimeError, ValueError), match=r"(?i)GPU|CUDA"):  # and not for its arguments
-        dist.ProcessGroupNCCL(dist.HashStore(), 0, 1).broadcast(torch.zeros(1), 0)
+    printed = subprocess.check_output([sys.executable, "-c", NCCL_WITHOUT_A_GPU], text=True)
+    assert re.search(r"(?i)GPU|CUDA", printed)  # and it is not refused for its arguments
