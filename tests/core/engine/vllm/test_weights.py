@@ -92,21 +92,14 @@ def test_a_tensor_matches_only_if_the_gpus_hold_all_of_it_and_agree():
     assert found == [both.checksum, both.checksum, None, None]
 
 
-# It ends without freeing the group, whose destructor aborts torch 2.16 where there is no driver.
-NCCL_WITHOUT_A_GPU = """
-import os, torch, torch.distributed as dist
-try:
-    group = dist.ProcessGroupNCCL(dist.HashStore(), 0, 1)
-    group.broadcast(torch.zeros(1), 0)
-except (RuntimeError, ValueError) as error:
-    print(error, flush=True)
-os._exit(0)
-"""
-
-
 def test_torch_has_what_the_paths_between_gpus_call():
     assert "storage_device" in inspect.signature(rebuild_cuda_tensor).parameters
     assert "tensor: torch.Tensor, root" in dist.ProcessGroupNCCL.broadcast.__doc__
     assert hasattr(dist.ProcessGroupNCCL, "abort")
-    printed = subprocess.check_output([sys.executable, "-c", NCCL_WITHOUT_A_GPU], text=True)
-    assert re.search(r"(?i)GPU|CUDA", printed)  # and it is not refused for its arguments
+    # In a process of its own, because torch 2.16 aborts where there is no driver.
+    code = "import torch, torch.distributed as dist\n"
+    code += "dist.ProcessGroupNCCL(dist.HashStore(), 0, 1).broadcast(torch.zeros(1), 0)"
+    errors = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+    assert re.search(
+        r"(?i)(RuntimeError|ValueError|what\(\)):.*(GPU|CUDA)", errors
+    )  # and not for its arguments
