@@ -12,6 +12,10 @@ RUN_DIR := runs/arithmetic-$(shell date +%Y%m%d-%H%M%S)
 train: setup
 	$(VENV)/bin/arctic-rl run --run-dir $(RUN_DIR) verl/arithmetic trainer.default_local_dir=$(RUN_DIR) $(ARGS)
 
+# Tests of tiny models mostly keep one core busy, so two files run at a time. Idle threads must then not spin.
+test test-ends: export PYTEST_ADDOPTS := --numprocesses=2 --dist=loadfile --no-loadscope-reorder
+test test-ends: export OMP_WAIT_POLICY := PASSIVE
+
 # verl and SkyRL cannot share an environment. A test's markers say where it runs: see docs/contributing.md.
 test: setup skyrl peers
 	.ci/pytest-in verl=$(VENV) skyrl=$(SKYRL) -- $(ARGS)
