@@ -155,7 +155,11 @@ def test_an_in_flight_sync_that_breaks_off_fails_the_running_replies(clients, mo
     slow.generate([PROMPT], SHORT).result()
     with monkeypatch.context() as patch:
         patch.setattr(
-            Trainer, "weights", lambda self: real(self) | {"pieces": [real(self)["pieces"][0], None]}
+            Trainer,
+            "weights",
+            lambda self: (
+                real(self) | {"pieces": [first := real(self)["pieces"][0], first._replace(name="absent")]}
+            ),
         )
         assert isinstance(slow.sync_weights(in_flight=True).exception(), BackendError)
     with pytest.raises(BackendError, match="left mixed weights"):

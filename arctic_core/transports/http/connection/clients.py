@@ -1,11 +1,13 @@
 """The HTTP clients: whom they trust, which proxy they use, and how they sign in."""
 
+import asyncio
 import functools
 import os
 import ssl
 from collections.abc import Mapping
 from typing import Any
 
+import anyio
 import httpx
 
 from arctic_core.errors import ConfigError
@@ -31,7 +33,45 @@ def _tls_context(cert_file: str | None, bundle: str | None) -> ssl.SSLContext:
 
 
 class _Client(httpx.AsyncClient):
+    """httpx loses sockets that it is opening or closing if asyncio cancels it, or if it is closed meanwhile.
+
+    It cleans up only under anyio's cancellation, so each exchange gets a task and a scope of its own.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._exchanges: dict[asyncio.Task[httpx.Response | None], anyio.CancelScope] = {}
+
     async def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
+        async def exchange() -> httpx.Response | None:
+            with scope:
+                return await self._send_explaining(request, **options)
+            return None
+
+        def forget(ended: asyncio.Task[httpx.Response | None]) -> None:
+            del self._exchanges[ended]
+            if not ended.cancelled():
+                ended.exception()  # which nobody may be waiting for
+
+        scope, task = anyio.CancelScope(), asyncio.create_task(exchange())
+        self._exchanges[task] = scope
+        task.add_done_callback(forget)
+        try:
+            await asyncio.wait([task])
+        finally:
+            scope.cancel()
+        if (response := task.result()) is None:
+            raise httpx.ReadError("The client was closed.", request=request)
+        return response
+
+    async def aclose(self) -> None:
+        while self._exchanges:
+            for scope in self._exchanges.values():
+                scope.cancel()
+            await asyncio.wait(self._exchanges)
+        await super().aclose()
+
+    async def _send_explaining(self, request: httpx.Request, **options: Any) -> httpx.Response:
         try:
             return await super().send(request, **options)
         except httpx.ConnectError as error:
