@@ -208,17 +208,14 @@ class Trainer(Scorer):
         pieces = self.shards.pieces(self.model.tensors())
         return {"shapes": self._shapes(), "pieces": pieces, "version": self.global_step}
 
-    def lend(self, piece: WeightPiece, dtype: str) -> WeightPiece:
-        """For a sampler in this process that wants `dtype`. On a CPU, that spares it a copy of the model."""
-        weight = self._parameters.get(piece.name)
-        if (
-            weight is None
-            or weight.device.type != "cpu"
-            or dtype_name(weight) != dtype
-            or self.shards.world_size > 1
-        ):
+    def lend(self, piece: WeightPiece, dtypes: Mapping[str, str]) -> WeightPiece:
+        """For a sampler in this process that wants `dtypes`. On a CPU, that spares it a copy of the model."""
+        name, _, rows = piece
+        weight = self._parameters.get(name)
+        is_whole = weight is not None and weight.shape == rows.shape
+        if not is_whole or rows.device.type != "cpu" or dtype_name(rows) != dtypes.get(name):
             return piece
-        return self._shared.lend(piece.name, weight)
+        return self._shared.lend(self._parameters[name], piece)
 
     def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         return {

@@ -5,7 +5,7 @@ them is its own affair, so it may span several devices.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -50,15 +50,15 @@ class WeightTransfer(ABC, Generic[Offer]):
             await trainer(_Withdraw())  # which also names a rank that has died
 
 
-class DirectTransfer(WeightTransfer[list[WeightPiece]]):
+class DirectTransfer(WeightTransfer[Iterable[WeightPiece]]):
     """Within one process, where the sampler copies or borrows the trainer's own tensors."""
 
     def offer(
         self, trainer: "Trainer", pieces: list[WeightPiece], dtypes: Mapping[str, str]
-    ) -> list[WeightPiece]:
-        return [trainer.lend(piece, dtypes.get(piece.name, "")) for piece in pieces]
+    ) -> Iterable[WeightPiece]:
+        return (trainer.lend(piece, dtypes) for piece in pieces)
 
-    def receive(self, sampler: SamplerEngine, offered: Offered[list[WeightPiece]]) -> int:
+    def receive(self, sampler: SamplerEngine, offered: Offered[Iterable[WeightPiece]]) -> int:
         return sampler.sync(offered.shapes, chain.from_iterable(offered.by_rank), offered.version)
 
 

@@ -18,9 +18,9 @@ class SharedWeights:
     def __len__(self) -> int:
         return len(self._weights)
 
-    def lend(self, name: str, weight: Tensor) -> LentPiece:
+    def lend(self, weight: Tensor, piece: WeightPiece) -> LentPiece:
         self._weights.add(weight)
-        return LentPiece(name, 0, weight.detach())
+        return LentPiece(*piece)
 
     def borrow(self, weight: Tensor, piece: LentPiece) -> None:
         self._weights.add(weight)
