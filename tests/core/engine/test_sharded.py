@@ -1,5 +1,7 @@
 """Two FSDP ranks against one worker: what they read, hold and compute, and how they fail."""
 
+from functools import partial
+
 import numpy as np
 import peft
 import pytest
@@ -142,22 +144,13 @@ def test_bfloat16_is_gathered_and_fp32_is_summed_and_kept(two_ranks, tiny_model)
     assert found == [({torch.bfloat16}, {torch.float32}, {torch.float32})] * 2
 
 
-def frozen_scores(shards, config):
-    scorer = Scorer(config, CPU, shards)
+def scores_of(kind, shards, config):
+    engine, output = kind(config, CPU, shards), "logprobs" if config.head == "lm" else "values"
     with shards.collective_op():
-        (scores,) = scorer.forward(
-            LOSS.batch(PARTS[0]), 1.0, (config.head.replace("lm", "logprob") + "s",)
-        ).values()
-    return scores
+        return engine.forward(LOSS.batch(PARTS[0]), 1.0, (output,))[output]
 
 
-def trained_scores(shards, config):
-    trainer = Trainer(config, CPU, shards)
-    with shards.collective_op():
-        (scores,) = trainer.forward(
-            LOSS.batch(PARTS[0]), 1.0, (config.head.replace("lm", "logprob") + "s",)
-        ).values()
-    return scores
+frozen_scores, trained_scores = partial(scores_of, Scorer), partial(scores_of, Trainer)
 
 
 @pytest.mark.parametrize("family", ["gemma2", "ernie4_5_moe"])
