@@ -46,7 +46,16 @@ from arctic_core.errors import (
 from arctic_core.futures import OpFuture
 from arctic_core.ops.definitions import Op, Request
 from arctic_core.ops.transport import Transport
-from arctic_core.plugins import Backend, Command, Framework, Sampler, hookimpl, register_plugin
+from arctic_core.plugins import (
+    Backend,
+    Command,
+    EntryPoint,
+    Framework,
+    Launch,
+    Sampler,
+    hookimpl,
+    register_plugin,
+)
 from arctic_core.server import serving
 
 __all__ = [
@@ -66,6 +75,7 @@ __all__ = [
     "CrossEntropyLoss",
     "DeadlineError",
     "Entry",
+    "EntryPoint",
     "Fact",
     "Feature",
     "ForwardResult",
@@ -73,6 +83,7 @@ __all__ = [
     "Generation",
     "InputError",
     "JobHandles",
+    "Launch",
     "LoraConfig",
     "Loss",
     "LossError",

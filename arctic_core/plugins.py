@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -46,6 +47,38 @@ class Backend:
 
 
 @dataclass(frozen=True)
+class Launch:
+    """A Python program that a user's command starts."""
+
+    target: str
+    """The module after `-m`, or the path of a script."""
+    is_module: bool
+    arguments: Sequence[str] = ()
+    num_processes: int | None = None
+    """How many `torchrun` was asked for, over all nodes."""
+
+    @property
+    def command(self) -> list[str]:
+        """As one process, on this interpreter."""
+        return [sys.executable, *["-m"] * self.is_module, self.target, *self.arguments]
+
+
+@dataclass(frozen=True)
+class EntryPoint:
+    """A kind of training program that `arctic-rl run -- COMMAND` moves to the backend."""
+
+    matches: Callable[[Launch], bool]
+    """It is asked about every Python program of the command, so it should import no framework."""
+    command: Callable[[Launch], list[str]]
+    """The command that trains on the backend."""
+    check: Callable[[Launch, bool], ArcticRLClientConfig]
+    """For `arctic-rl doctor`: the config that the run would use, or a `ConfigError`. If the second argument is
+    true, it reads the settings alone, and no model, data, credentials or hardware."""
+    fresh: Sequence[str] = ()
+    """For `arctic-rl run --fresh`: the arguments with which a run starts anew instead of resuming."""
+
+
+@dataclass(frozen=True)
 class Framework:
     """An RL framework that `arctic-rl run` can launch."""
 
@@ -62,6 +95,8 @@ class Framework:
     """Improves the message with which a run has failed."""
     fresh: Sequence[str] = ()
     """For `arctic-rl run --fresh`: the overrides with which a run starts anew instead of resuming."""
+    entry_points: Sequence[EntryPoint] = ()
+    """The first that matches a program takes it."""
 
 
 @dataclass(frozen=True)

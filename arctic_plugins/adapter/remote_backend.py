@@ -7,6 +7,7 @@ from typing import Any
 from arctic_core import ArcticRLClientConfig, ConfigError
 from arctic_core.adapter_kit import existing_ray_address
 from arctic_plugins.adapter.notices import notify
+from arctic_plugins.adapter.placement import Placement
 
 FRAMEWORK_KEYS = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
 ADAPTER_KEYS = ("merge_lora",)
@@ -38,8 +39,10 @@ def name_ignored(keys: list[str]) -> None:
         notify(f"These have no effect: {', '.join(keys)}.")
 
 
-def client_config(block: Mapping[str, Any], derived: Mapping[str, Any]) -> ArcticRLClientConfig:
-    """`derived` is what the framework's own settings imply."""
+def client_config(
+    block: Mapping[str, Any], derived: Mapping[str, Any], placement: Placement | None = None
+) -> ArcticRLClientConfig:
+    """`derived` is what the framework's own settings imply, with the recipe's GPUs for each of `models`."""
     chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTER_KEYS}
     for key in (*FRAMEWORK_KEYS, "models", "head"):
         if key in chosen:
