@@ -59,9 +59,14 @@ class StepReport(Settings):
     logprob_gap: Any = None
     shared_tokens: Any = None
     seconds: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
+    loss: Any = None
+    held_out_loss: Any = None
+    """Only supervised training sets these two, and only its records have them."""
 
     def publish(self, framework_metrics: Mapping[str, Any]) -> None:
         own = {name: value if isinstance(value, int | dict) else _number(value) for name, value in self}
+        if "loss" not in self.model_fields_set:
+            del own["loss"], own["held_out_loss"]
         framework = {name: _number(value) for name, value in framework_metrics.items()}
         _append(METRICS, own | {"framework": framework})
 
@@ -73,17 +78,18 @@ class RunSummary(Settings):
     reward_before: float | None
     reward_after: float | None
     checkpoint: str | None
+    held_out_losses: tuple[Any, Any] | None = None
+    """Before and after supervised training, which has no reward."""
 
     def __str__(self) -> str:
-        before, after = (
-            "not measured" if reward is None else f"{reward:.3f}"
-            for reward in (self.reward_before, self.reward_after)
-        )
-        change = f"{before} -> {after}" if (self.reward_before, self.reward_after) != (None, None) else before
+        title = "Held-out loss:" if self.held_out_losses else "Held-out reward:"
+        pair = self.held_out_losses or (self.reward_before, self.reward_after)
+        before, after = ("not measured" if value is None else f"{value:.3f}" for value in pair)
+        change = f"{before} -> {after}" if pair != (None, None) else before
         resumed = f" (resumed after step {self.first_step})" if self.first_step else ""
         return (
             f"Steps trained:    {self.last_step - self.first_step}{resumed}\n"
-            f"Held-out reward:  {change}\n"
+            f"{title:18}{change}\n"
             f"Training time:    {self.duration_s:.0f} s\n"
             f"Checkpoint:       {self.checkpoint or 'none saved'}"
         )

@@ -22,6 +22,11 @@ COLUMNS = {
     "shared_tokens": ("shared", ".0%"),
     "time": ("time", ""),
 }
+SUPERVISED_COLUMNS = {
+    "loss": ("loss", ".4f"),
+    "held_out_loss": ("held out", ".4f"),
+    **{key: COLUMNS[key] for key in ("grad_norm", "shared_tokens", "time")},
+}
 MAX_CAUSE_LINES, TAIL_LINES = 12, 2000
 _RAY_PREFIX = re.compile(r"^\((\S+ )?pid=[^)]*\) ")
 _CAUSE = re.compile(r"([\w.]*(Error|Exception|Exit)\b\S*:|arctic:|Could not (override|append)) ?")
@@ -70,14 +75,15 @@ class Follower:
             print("\r\x1b[K" + status[: shutil.get_terminal_size().columns - 1], end="", flush=True)
 
     def _show_step(self, row: dict[str, Any]) -> None:
-        widths = [max(8, len(title)) for title, _ in COLUMNS.values()]
-        if not self.steps:
-            titles = (title.rjust(width) for (title, _), width in zip(COLUMNS.values(), widths, strict=True))
+        columns = SUPERVISED_COLUMNS if "loss" in row else COLUMNS
+        widths = [max(8, len(title)) for title, _ in columns.values()]
+        if not self.steps or self.steps[-1].keys() != row.keys():  # one script may run SFT and then RL
+            titles = (title.rjust(width) for (title, _), width in zip(columns.values(), widths, strict=True))
             self._print(f"\n{'step':>9}  " + "  ".join(titles))
         self.steps.append(row)
         values = row | {"time": f"{sum(row['seconds'].values()):.1f} s" if row["seconds"] else None}
         cells = [
-            "" if values[key] is None else format(values[key], spec) for key, (_, spec) in COLUMNS.items()
+            "" if values[key] is None else format(values[key], spec) for key, (_, spec) in columns.items()
         ]
         progress = f"{row['step']}/{row['total_steps']}"
         self._print(f"{progress:>9}  " + "  ".join(map(str.rjust, cells, widths)).rstrip())

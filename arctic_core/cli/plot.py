@@ -9,6 +9,11 @@ CURVES: dict[str, dict[str, str | None]] = {
     "KL to the reference model": {"kl": None},
     "Gradient norm": {"grad_norm": None},
 }
+SUPERVISED_CURVES: dict[str, dict[str, str | None]] = {
+    "Loss": {"loss": "training", "held_out_loss": "held out"},
+    "Share of tokens in common prefixes": {"shared_tokens": None},
+    "Gradient norm": {"grad_norm": None},
+}
 
 
 def plot(steps: Sequence[dict[str, Any]], file: Path) -> None:
@@ -17,10 +22,11 @@ def plot(steps: Sequence[dict[str, Any]], file: Path) -> None:
 
     figure = Figure(figsize=(10, 6.5), layout="constrained")
     *panels, times = figure.subplots(2, 2, sharex=True).flat
-    for panel, (title, curves) in zip(panels, CURVES.items(), strict=True):
+    chosen = SUPERVISED_CURVES if all("loss" in row for row in steps) else CURVES
+    for panel, (title, curves) in zip(panels, chosen.items(), strict=True):
         for key, label in curves.items():
             if points := [(row["step"], row[key]) for row in steps if row[key] is not None]:
-                style = "o" if key == "held_out_reward" else ".-"
+                style = "o" if key.startswith("held_out") else ".-"
                 panel.plot(*zip(*points, strict=True), style, label=label)
         panel.set_title(title)
         if not panel.lines:
