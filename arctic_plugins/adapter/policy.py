@@ -17,6 +17,7 @@ from arctic_core import (
     Feature,
     ForwardResult,
     LossResult,
+    Model,
     Sample,
     StepResult,
     folders,
@@ -54,14 +55,14 @@ def entropy_for_logging(scores: ForwardResult) -> list[NDArray[np.float32]]:
     return scores.entropies or [-row for row in scores.logprobs]
 
 
-class Policy:
-    """The trainer, with a memory of what its present weights have scored. Nothing else may step it."""
+class TrainedModel:
+    """A trainer, with a memory of what its present weights have scored. Nothing else may step it."""
 
-    def __init__(self, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
+    def __init__(self, client: Model, outputs: Sequence[str], *, adapter_only: bool = False) -> None:
         self.client = client
         self.num_steps = 0
-        self._adapter_only = bool(client.config.lora and not merge_lora)
-        self._outputs = ["logprobs", *["entropy"] * (Feature.ENTROPY in client.capabilities.features)]
+        self._adapter_only = adapter_only
+        self._outputs = outputs
         self._scored: dict[tuple[bytes, bytes, float], dict[str, Any]] = {}
 
     @staticmethod
@@ -71,8 +72,7 @@ class Policy:
     def has_scored(self, samples: Sequence[Sample], temperature: float) -> bool:
         return all(self._key(sample, temperature) in self._scored for sample in samples)
 
-    def score(self, samples: Sequence[Sample], temperature: float) -> ForwardResult:
-        """With entropies if the backend has them: both frameworks log them."""
+    def score(self, samples: Sequence[Sample], temperature: float = 1.0) -> ForwardResult:
         keys = [self._key(sample, temperature) for sample in samples]
         if new := {key: sample for key, sample in zip(keys, samples, strict=True) if key not in self._scored}:
             found = self.client.fwd_no_grad(new.values(), temperature, outputs=self._outputs).result()
@@ -81,7 +81,12 @@ class Policy:
         return ForwardResult({name: [self._scored[key][name] for key in keys] for name in self._outputs})
 
     def backward(
-        self, samples: Sequence[Sample], loss: Callable[..., Any], temperature: float, *, entropy: bool
+        self,
+        samples: Sequence[Sample],
+        loss: Callable[..., Any],
+        temperature: float = 1.0,
+        *,
+        entropy: bool = False,
     ) -> LossResult:
         """Accumulate the gradient of a framework's own loss function."""
         scores = self.score(samples, temperature)
@@ -93,14 +98,17 @@ class Policy:
         shared = 1 - batch.num_unique_tokens / max(1, len(batch.token_ids))
         return self.client.capabilities.shares_prompts * shared
 
-    def step(self, learning_rate: float) -> StepResult:
+    def forget_scores(self) -> None:
         self._scored.clear()
+
+    def step(self, learning_rate: float) -> StepResult:
+        self.forget_scores()
         result = self.client.step(learning_rate).result()
         self.num_steps = result.global_step
         return result
 
     def load(self, folder: Path, *, weights_only: bool = False) -> None:
-        self._scored.clear()
+        self.forget_scores()
         self.num_steps = self.client.load_checkpoint(folder, weights_only=weights_only).result().global_step
 
     def export(self, folder: Path, tokenizer: Any = None, chat_template: str | None = None) -> None:
@@ -116,3 +124,13 @@ class Policy:
         with suppress(CheckpointError):  # it is gone already, or was never whole
             self.client.delete_checkpoint(folder).result()
         folders.remove_if_empty(folder)
+
+
+class Policy(TrainedModel):
+    """It scores with entropies if the backend has them, because both frameworks log them."""
+
+    client: ArcticRLClient
+
+    def __init__(self, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
+        outputs = ["logprobs", *["entropy"] * (Feature.ENTROPY in client.capabilities.features)]
+        super().__init__(client, outputs, adapter_only=bool(client.config.lora and not merge_lora))

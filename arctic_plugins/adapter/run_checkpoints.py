@@ -23,7 +23,10 @@ from arctic_plugins.adapter.rescue import Rescue
 
 LOADER_STATE = "data.pt"
 # What either framework keeps in a step's folder, beside the policy's own folder.
-STATE_FILES = ("trainer_state.pt", "fully_async_state.pt", adaptive_kl.FILE, LOADER_STATE)
+STATE_FILES = (
+    *("trainer_state.pt", "fully_async_state.pt", adaptive_kl.FILE, LOADER_STATE),
+    *("data_0.pt", "lora_train_meta.json"),  # of verl's SFT trainer
+)
 # The prompts and rollouts that verl's asynchronous trainers have yet to train on, and its draft of them.
 QUEUE_FOLDER, QUEUE_DRAFT = "transfer_queue", "transfer_queue.tmp"
 EXPORT_OWNERS = ".arctic-exported-by"

@@ -11,7 +11,7 @@ from arctic_plugins.adapter.adaptive_kl import AdaptiveKL
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
 from arctic_plugins.tasks import run_origin
-from arctic_plugins.verl.actor import delete_saved
+from arctic_plugins.verl.learner import delete_saved
 from arctic_plugins.verl.placement import PlacingTrainer
 from arctic_plugins.verl.settings import client_config
 from arctic_plugins.verl.task import task_of
