@@ -33,12 +33,15 @@ class RunReporter:
         seconds = _seconds_by_phase(timings, self._phases) if step > self.first_step else {}
         StepReport(step=step, total_steps=total_steps, seconds=seconds, **figures).publish(metrics)
 
-    def report_end(self, last_step: int, checkpoint: Path | None) -> None:
+    def report_end(
+        self, last_step: int, checkpoint: Path | None, held_out_losses: tuple[Any, Any] | None = None
+    ) -> None:
         RunSummary(
             first_step=self.first_step,
             last_step=last_step,
             duration_s=time.monotonic() - self._started,
             reward_before=self.held_out_rewards.get(self.first_step),
             reward_after=self.held_out_rewards.get(last_step),
+            held_out_losses=held_out_losses,
             checkpoint=str(checkpoint) if checkpoint else None,
         ).publish()

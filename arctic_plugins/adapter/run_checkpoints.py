@@ -21,11 +21,15 @@ from arctic_plugins.adapter import adaptive_kl
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.adapter.rescue import Rescue
 
-LOADER_STATE = "data.pt"
+# The second is that of verl's SFT trainer.
+LOADER_STATES = ("data.pt", "data_0.pt")
 # What either framework keeps in a step's folder, beside the policy's own folder.
 STATE_FILES = (
-    *("trainer_state.pt", "fully_async_state.pt", adaptive_kl.FILE, LOADER_STATE),
-    *("data_0.pt", "lora_train_meta.json"),  # of verl's SFT trainer
+    "trainer_state.pt",
+    "fully_async_state.pt",
+    "lora_train_meta.json",
+    adaptive_kl.FILE,
+    *LOADER_STATES,
 )
 # The prompts and rollouts that verl's asynchronous trainers have yet to train on, and its draft of them.
 QUEUE_FOLDER, QUEUE_DRAFT = "transfer_queue", "transfer_queue.tmp"
@@ -62,7 +66,8 @@ class StepRecord(Record):
         if not re.fullmatch(r"global_step_\d+", folder.name):
             return False
         # Release 0.2 and the stock frameworks write no record.
-        is_unrecorded = (folder / LOADER_STATE).exists() and not folders.drafts(folder, DRAFT_KIND)
+        has_loader_state = any((folder / name).exists() for name in LOADER_STATES)
+        is_unrecorded = has_loader_state and not folders.drafts(folder, DRAFT_KIND)
         return super().is_in(folder) or is_unrecorded
 
     @classmethod
