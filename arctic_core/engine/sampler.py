@@ -275,18 +275,19 @@ class Sampler(Scorer, SamplerEngine):
         self._scheduler.preempt_all()
         own = self.model.live_tensors
         self.model.packed_linears.invalidate(own.values())
+        has_freed = False
         try:
             for piece in pieces:
                 name, first_row, rows = piece
                 if isinstance(piece, LentPiece) and rows.device == own[name].device:
-                    self._shared.borrow(own[name], piece)
+                    has_freed |= self._shared.borrow(own[name], piece)
                     continue
                 self._shared.make_own(own[name])
                 (own[name][first_row : first_row + len(rows)] if rows.ndim else own[name]).copy_(rows)
         except BaseException:
             self._fail_all(BackendError("A sync broke off and left mixed weights. Sync, and sample again."))
             raise
-        if self._shared:  # the old weights have left holes that later tensors may not fit
+        if has_freed:  # the old weights have left holes that later tensors may not fit
             trim_heap()
 
     def empty_cache(self) -> None:

@@ -165,10 +165,11 @@ class Trainer(Scorer):
         settings = optimizer or self.config.optimizer
         rate = settings.learning_rate(self.global_step) if learning_rate is None else learning_rate
         self.shards.finish_gradients()
-        gradients = self._gradients()
-        self._shared.make_own()
-        state = self._optimizer.state_for(self._with_gradients().values())
-        staging = self._optimizer.staging(state)
+        self._fill_in_gradients()
+        trained = self._with_gradients()
+        gradients = {name: each.grad for name, each in trained.items()}
+        state = self._optimizer.state_for(trained.values())
+        staging, scratch = self._optimizer.staging(state), self._shared.scratch()
         own_norm = total_norm(piece.rows for piece in self.shards.pieces(gradients))
         norm = math.hypot(*self.shards.all_gather_scalar(own_norm))
         if skipped := not math.isfinite(norm):
@@ -177,18 +178,18 @@ class Trainer(Scorer):
         if settings.max_grad_norm is not None and norm > settings.max_grad_norm:
             scale = settings.max_grad_norm / (norm + 1e-6)
             torch._foreach_mul_(list(map(self.shards.local, gradients.values())), scale)
-        self._optimizer.step(state, staging, settings, rate)
+        for weights in self._shared.writable(state, scratch):
+            self._optimizer.step({each: state[each] for each in weights}, staging, settings, rate)
         self.global_step += 1
         self.discard_gradients()
         return StepResult(norm, self.global_step, rate, skipped)
 
-    def _gradients(self) -> dict[str, Tensor]:
+    def _fill_in_gradients(self) -> None:
         """A weight that has ever had a gradient has one at every step, if only zeros, also after a load."""
         untouched = all(parameter.grad is None for parameter in self._parameters.values())
         for parameter in self._optimizer.state or (self._parameters.values() if untouched else ()):
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
-        return {name: each.grad for name, each in self._with_gradients().items()}
 
     def _with_gradients(self) -> dict[str, Any]:
         return {name: each for name, each in self._parameters.items() if each.grad is not None}
@@ -211,11 +212,12 @@ class Trainer(Scorer):
     def lend(self, piece: WeightPiece, dtypes: Mapping[str, str]) -> WeightPiece:
         """For a sampler in this process that wants `dtypes`. On a CPU, that spares it a copy of the model."""
         name, _, rows = piece
-        weight = self._parameters.get(name)
+        weight: Any = self._parameters.get(name)
         is_whole = weight is not None and weight.shape == rows.shape
         if not is_whole or rows.device.type != "cpu" or dtype_name(rows) != dtypes.get(name):
             return piece
-        return self._shared.lend(self._parameters[name], piece)
+        keeps_gradient = weight in self._optimizer.state and not self.config.colocate
+        return self._shared.lend(weight, piece, needs_gradient=keeps_gradient and weight.grad is None)
 
     def _named_moments(self, moments: Mapping[Any, Mapping[str, Tensor]]) -> dict[str, Tensor]:
         return {
