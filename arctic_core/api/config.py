@@ -87,6 +87,8 @@ class ModelConfig(Settings):
 
     model_name: PathText | None = None
     head: HeadName = "lm"
+    head_bias: bool | None = None
+    head_init_std: NonNegativeFloat | None = None
     trained: bool = False
     gpus: PositiveInt = 1
     dtype: Dtype | None = None
@@ -235,6 +237,8 @@ class ArcticRLClientConfig(Settings):
     sampler_options: dict[str, JsonValue] = Field(default_factory=dict)
 
     head: HeadName = "lm"
+    head_bias: bool = True
+    head_init_std: NonNegativeFloat | None = None
     dtype: Dtype = "auto"
     trust_remote_code: bool = False
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
@@ -305,8 +309,10 @@ class ArcticRLClientConfig(Settings):
 
     @model_validator(mode="after")
     def _models_fit_together(self) -> Self:
-        if self.head != "lm" and (self.sampling_gpus or self.lora):
-            raise ValueError(f"A model with head={self.head!r} can neither sample nor have lora.")
+        if self.head != "lm" and (self.sampling_gpus or (self.lora and self.lora.adapter_path)):
+            raise ValueError(
+                f"A model with head={self.head!r} can neither sample nor have lora.adapter_path."
+            )
         if self.log_prob_gpus and "reference" in self.models:
             raise ValueError("log_prob_gpus and models.reference both give a reference model. Keep one.")
         for name in self.models:
