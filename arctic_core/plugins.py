@@ -72,7 +72,7 @@ class EntryPoint:
     command: Callable[[Launch], list[str]]
     """The command that trains on the backend."""
     check: Callable[[Launch, bool], ArcticRLClientConfig]
-    """For `arctic-rl doctor`: the config that the run would use, or a `ConfigError`. If the second argument is
+    """For `arctic-rl doctor`: the config that the run would use, or a `ConfigError`. If its second input is
     true, it reads the settings alone, and no model, data, credentials or hardware."""
     fresh: Sequence[str] = ()
     """For `arctic-rl run --fresh`: the arguments with which a run starts anew instead of resuming."""
