@@ -231,6 +231,10 @@ class Model:
         """Write the model and tokenizer, or the LoRA adapter alone, to a new or empty folder."""
         if adapter_only and not self.config.lora:
             raise InputError("adapter_only=True needs a client with lora= set.")
+        if adapter_only and self.config.head != "lm":
+            raise InputError(
+                f"An adapter alone would lack the {self.config.head} head. Export the whole model."
+            )
         self._trainer("export_hf")
         return self._submit(
             self._job, ops.ExportHf(checked_path(path), adapter_only if self.config.lora else None)

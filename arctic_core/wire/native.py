@@ -42,6 +42,8 @@ OUT_OF_TURN = "out_of_turn"
 ENGINE_KEYS = (
     "seed",
     "head",
+    "head_bias",
+    "head_init_std",
     "optimizer",
     "lora",
     "dtype",

@@ -37,7 +37,7 @@ def export(trainer: LoadedModel, path: str, *, adapter_only: bool) -> None:
         return
     with new_folder(path) as draft:
         if pinned.head != "lm":  # its class is not the source's, so neither is its layout
-            model.module.save_pretrained(draft)
+            (model.adapter.merge_and_unload() if model.adapter else model.module).save_pretrained(draft)
             if trainer.tokenizer is not None:
                 trainer.tokenizer.save_pretrained(draft)
             return
@@ -68,8 +68,10 @@ def merge_adapter(config: ArcticRLClientConfig, folder: Path, source: Source | N
 
 def _whole_model(trainer: LoadedModel, config: ArcticRLClientConfig) -> CausalLM | None:
     """Of several workers, the first gathers it into the host's memory."""
-    if trainer.shards.world_size == 1:
+    is_merged_in_place = config.head != "lm" and config.lora
+    if trainer.shards.world_size == 1 and not is_merged_in_place:
         return trainer.model
+    config = config.replace(dtype="float32") if is_merged_in_place else config
     model = None if trainer.shards.rank else CausalLM(config, torch.device("cpu"), fp32_weights=True)
     targets = model.tensors() if model else {}
     for name, tensor in trainer.model.tensors().items():

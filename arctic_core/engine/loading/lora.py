@@ -132,7 +132,7 @@ def _new_adapter(module: Any, lora: LoraConfig, experts: set[str]) -> Any:
             )
     try:
         settings = peft.LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="CAUSAL_LM" if module.can_generate() else None,
             r=lora.rank,
             lora_alpha=lora.alpha,
             target_modules=[name for name in names if name not in of_experts]

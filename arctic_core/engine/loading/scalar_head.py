@@ -42,7 +42,7 @@ def load_module(config: ArcticRLClientConfig, dtype: torch.dtype, *, deferred: b
 @torch.no_grad()
 def _fill_head(config: ArcticRLClientConfig, module: Any, stored: StoredWeights) -> None:
     head = output_head(module)
-    head.bias = nn.Parameter(head.weight.new_zeros(1))
+    head.bias = nn.Parameter(head.weight.new_zeros(1), requires_grad=config.head_bias)
     if name := next((name for name in STORED_NAMES if f"{name}.weight" in stored), None):
         for key, parameter in head.named_parameters():
             if f"{name}.{key}" in stored:
@@ -56,7 +56,8 @@ def _fill_head(config: ArcticRLClientConfig, module: Any, stored: StoredWeights)
         )
     # Every rank must draw the same.
     noise = torch.randn(head.weight.shape, generator=torch.Generator().manual_seed(config.seed))
-    head.weight.copy_(noise * getattr(module.config, "initializer_range", 0.02))
+    usual = getattr(module.config, "initializer_range", 0.02)
+    head.weight.copy_(noise * (usual if config.head_init_std is None else config.head_init_std))
 
 
 @contextmanager

@@ -90,6 +90,22 @@ def test_a_critic_trains_on_our_server(own_server, make_client, tmp_path):
     check_critic(make_client(models=CRITIC, **own_server.settings()).model("critic"), tmp_path / "critic")
 
 
+def test_a_critic_with_an_adapter_and_no_bias_exports_what_it_has_learnt(where, make_client, tmp_path):
+    own = {"lora": {"rank": 2}, "head_bias": False, "head_init_std": 0}
+    critic = make_client(models={"critic": CRITIC["critic"] | own}, **where).model("critic")
+    assert not np.concatenate(critic.fwd_no_grad(SAMPLES).result().outputs["values"]).any()
+    for step in range(2):  # an export leaves the model as it was
+        critic.fwd_bwd(SAMPLES, ValueLoss())
+        assert critic.step().result().grad_norm > 0
+        exported = critic.export_hf(tmp_path / str(step)).result().path
+    naive = AutoModelForTokenClassification.from_pretrained(exported).eval()
+    assert naive.score.weight.any()
+    assert not naive.score.bias.any()
+    assert_close(critic.fwd_no_grad(SAMPLES).result().outputs["values"], naive_values(naive))
+    with pytest.raises(InputError, match="would lack the value head"):
+        critic.export_hf(tmp_path / "adapter", adapter_only=True)
+
+
 def test_each_model_steps_saves_and_fails_by_itself(where, make_client, tmp_path):
     client = make_client(models=CRITIC, keep_checkpoints=1, **where)
     critic, policy = client.model("critic"), reference.saved_state(client)
@@ -196,7 +212,10 @@ def test_what_a_model_cannot_do_is_refused_at_the_call(make_client):
         ({"models": {"training": {}}}, "a model's name"),
         ({"models": {"teacher": {"optimizer": {"lr": 1}}}}, "trained=True"),
         ({"models": {"reference": {}}, "log_prob_gpus": 1}, "Keep one"),
-        ({"models": {"critic": CRITIC["critic"] | {"lora": {"rank": 2}}}}, "nor have lora"),
+        (
+            {"models": {"critic": CRITIC["critic"] | {"lora": {"rank": 2, "adapter_path": "a"}}}},
+            "nor have lora",
+        ),
         ({"head": "value"}, "neither sample"),
     ],
 )

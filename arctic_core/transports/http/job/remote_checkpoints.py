@@ -205,7 +205,7 @@ class RemoteCheckpoints:
             async with self._journalled(draft.parent, "weights-only") as (pointer, _):
                 is_adapter = await download(self._job.rest, pointer.route, draft, adapter_only=True)
             # Beside an adapter stand the weights that it was trained on, which are not the trained model.
-            if self._config.lora and not is_adapter:
+            if self._config.lora and self._config.head == "lm" and not is_adapter:
                 raise CheckpointError("The service's export of this LoRA job holds no adapter.")
             if is_adapter and not adapter_only:
                 await asyncio.to_thread(self._merge, draft)
