@@ -1,6 +1,5 @@
 """The outputs at a batch's targets, with logits made a bounded chunk at a time."""
 
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,8 +11,9 @@ from torch import Tensor
 from arctic_core.api.batch import Batch
 from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.loaded_model import LoadedModel
-from arctic_core.engine.micro_batches import FILLER, MicroBatch, micro_batches
+from arctic_core.engine.micro_batches import MicroBatch, micro_batches
 from arctic_core.engine.model.long_prefix import PrefixKV
+from arctic_core.engine.passes import Passes
 from arctic_core.errors import StateError
 
 LOGITS_PER_CHUNK = {"cpu": 1 << 23, "cuda": 1 << 28}
@@ -29,7 +29,6 @@ class Chunk:
     labels: Tensor
 
 
-Backward = Callable[[], None]
 Head = Callable[[Tensor, list[Chunk]], Tensor | None]
 """Takes a micro-batch's states through the output head. In training it returns their gradient."""
 
@@ -67,43 +66,22 @@ class Scorer(LoadedModel):
         return {name: column.cpu().numpy() for name, column in scores.items()}
 
     def _run_passes(self, own: list[MicroBatch], head: Head) -> None:
-        """All workers take each pass in step. One with nothing left at that point runs a filler."""
-        prefixes = deque(each for each in own if each.children)
-        independent = deque(each for each in own if not each.children)
+        passes = Passes(own, self.model, self.shards, partial(self._forward_pass, head))
+        self.shards.with_weights(self.model, passes.run)
 
-        def anyone_has(*queues: deque[MicroBatch]) -> bool:
-            return any(self.shards.all_gather_scalar(any(queues)))
-
-        def run_next(waiting: deque[MicroBatch], past: PrefixKV | None, num_held: int) -> Backward | None:
-            if self.is_abandoned():
-                raise StateError("The op was cancelled before its end.")
-            micro_batch = (waiting or independent or deque([FILLER])).popleft()
-            record = PrefixKV(len(micro_batch.rows[0])) if micro_batch.children else None
-            run = partial(
-                self._hidden_states, micro_batch.rows, past if micro_batch.start else None, record, num_held
-            )
-            states, chunks = self.shards.forward(partial(self._predicting_states, micro_batch, run))
-            gradient = head(states, chunks)
-            children = deque(micro_batch.children)
-            while anyone_has(children):
-                held = num_held + self.model.num_tokens(micro_batch.rows) - micro_batch.start
-                if backward := run_next(children, record, held):
-                    self.shards.backward(backward, is_last=False)
-            if gradient is None:
-                return None
-            tensors, gradients = zip((states, gradient), *(record.gradients() if record else ()), strict=True)
-            return partial(torch.autograd.backward, tensors, gradients)
-
-        def run_all() -> None:
-            has_more = anyone_has(prefixes, independent)
-            while has_more:
-                backward = run_next(prefixes, None, 0)
-                has_more = anyone_has(prefixes, independent)
-                if backward:
-                    self.shards.backward(backward, is_last=not has_more)
-                del backward
-
-        self.shards.with_weights(self.model, run_all)
+    def _forward_pass(
+        self,
+        head: Head,
+        micro_batch: MicroBatch,
+        past: PrefixKV | None,
+        record: PrefixKV | None,
+        num_held: int,
+    ) -> tuple[Tensor, Tensor | None]:
+        if self.is_abandoned():
+            raise StateError("The op was cancelled before its end.")
+        run = partial(self._hidden_states, micro_batch.rows, past, record, num_held)
+        states, chunks = self.shards.forward(partial(self._predicting_states, micro_batch, run))
+        return states, head(states, chunks)
 
     def _hidden_states(
         self, rows: list[Ints], past: PrefixKV | None, record: PrefixKV | None, num_held_tokens: int
