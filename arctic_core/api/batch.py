@@ -9,13 +9,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.balancing import balance
+from arctic_core.api.outputs import CANDIDATE_IDS, CANDIDATE_LOGPROBS, input_columns
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Columns, Ints, Sample
+from arctic_core.errors import InputError
 
 
 def join(arrays: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
     """Concatenate arrays, of which there may be none."""
     return np.asarray(np.concatenate(arrays, dtype=dtype)) if arrays else np.empty(0, dtype)
+
+
+def at_targets(samples: Sequence[Sample], name: str) -> NDArray[Any]:
+    """A column's entries for the unmasked tokens. A sample without it has ones."""
+    parts = [
+        (np.ones(len(sample), np.float32) if (own := sample.column(name)) is None else own)[sample.loss_mask]
+        for sample in samples
+    ]
+    if len(shapes := {part.shape[1:] for part in parts}) > 1:
+        raise InputError(f"The samples' {name} have the shapes {sorted(shapes)} per token. Give them one.")
+    are_integers = parts and all(part.dtype == np.int64 for part in parts)
+    return join(parts, np.int64 if are_integers else np.float32)
 
 
 def split_by_budget(
@@ -42,7 +56,7 @@ class Batch:
     offsets: Ints
     """Row `i` is `offsets[i]:offsets[i + 1]` of the two arrays above."""
     fields: Columns = field(default_factory=dict)
-    """The loss's inputs, with an entry per target."""
+    """The inputs of the loss and of the outputs, with an entry per target."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample], fields: Columns | None = None) -> Self:
@@ -52,6 +66,38 @@ class Batch:
             offsets=np.cumsum([0, *map(len, samples)], dtype=np.int64),
             fields=fields or {},
         )
+
+    @classmethod
+    def for_outputs(cls, samples: Sequence[Sample], outputs: Iterable[str]) -> Self:
+        """With the columns that a pass needs to give these outputs."""
+        names = input_columns(outputs)
+        for index, sample in enumerate(samples):
+            if missing := [name for name in names if name not in sample.columns]:
+                raise InputError(
+                    f"These outputs need {missing[0]}, and samples[{index}] has none. "
+                    f"Set it with columns={{{missing[0]!r}: ...}}."
+                )
+        return cls.of(samples, {name: at_targets(samples, name) for name in names})
+
+    def check_candidates(self, vocab_size: int) -> None:
+        ids = self.fields.get(CANDIDATE_IDS)
+        if ids is None or not len(ids):
+            return
+        if ids.ndim != 2 or ids.dtype != np.int64 or not ids.size:
+            raise InputError(f"{CANDIDATE_IDS} must have a row of integer token ids for each token.")
+        if (outside := ids[(ids < 0) | (ids >= vocab_size)]).size:
+            raise InputError(
+                f"{CANDIDATE_IDS} has token id {outside[0]}, outside the model's vocabulary "
+                f"(0 to {vocab_size - 1}). Take them from a model with the same tokenizer."
+            )
+
+    def output_shape(self, name: str) -> tuple[int, ...]:
+        return self.fields[CANDIDATE_IDS].shape if name == CANDIDATE_LOGPROBS else (self.num_targets,)
+
+    @property
+    def num_candidates(self) -> int:
+        """For each target."""
+        return self.fields[CANDIDATE_IDS].shape[-1] if CANDIDATE_IDS in self.fields else 0
 
     @property
     def num_targets(self) -> int:

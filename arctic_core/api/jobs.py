@@ -66,11 +66,13 @@ class Feature(StrEnum):
     TOP_LOGPROBS = auto()
     TOP_K_SCORING = auto()
     REFERENCE_TOP_K = auto()
+    CANDIDATE_SCORING = auto()
 
 
 # A backend that says nothing of these might ignore the settings behind them.
 _OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD, Feature.IN_FLIGHT_SYNC}
 _OPT_IN |= {Feature.PENALTIES, Feature.TOP_LOGPROBS, Feature.TOP_K_SCORING, Feature.REFERENCE_TOP_K}
+_OPT_IN |= {Feature.CANDIDATE_SCORING}
 SAMPLER_FEATURES = {
     Feature.SAMPLING_TEMPERATURE,
     Feature.UNFILTERED_LOGPROBS,
@@ -101,15 +103,22 @@ _ABILITIES = {
     Feature.TOP_LOGPROBS: "report the likeliest tokens of a reply (top_logprobs)",
     Feature.TOP_K_SCORING: "score the likeliest tokens with a trained model",
     Feature.REFERENCE_TOP_K: "score the likeliest tokens with a frozen model",
+    Feature.CANDIDATE_SCORING: "score or train on other tokens than a row's own, as top-k distillation does",
 }
 
 
 def scoring_features(
-    temperature: float, *, reference: bool = False, entropy: bool = False, top_k: int = 0
+    temperature: float,
+    *,
+    reference: bool = False,
+    entropy: bool = False,
+    top_k: int = 0,
+    candidates: bool = False,
 ) -> set[Feature]:
     wanted = {
         Feature.SCORING: not reference,
         Feature.ENTROPY: entropy,
+        Feature.CANDIDATE_SCORING: candidates,
         Feature.REFERENCE_TOP_K if reference else Feature.TOP_K_SCORING: top_k > 0,
         Feature.REFERENCE_TEMPERATURE if reference else Feature.TRAINING_TEMPERATURE: temperature != 1,
     }

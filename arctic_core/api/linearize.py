@@ -9,6 +9,7 @@ import numpy as np
 
 from arctic_core.api.batch import Batch
 from arctic_core.api.losses import CrossEntropyLoss, LinearLoss, LinearOutputsLoss, Loss
+from arctic_core.api.outputs import input_columns
 from arctic_core.api.results import LossResult
 from arctic_core.api.samples import LOGPROB_FIELDS, Columns, Floats, Sample, refuse_padded_logprobs
 from arctic_core.errors import LossError, UnsupportedError
@@ -26,12 +27,13 @@ def linearize(
     function: LossFunction, samples: Sequence[Sample], outputs: Mapping[str, Sequence[Floats]]
 ) -> tuple[LossResult, Batch, Loss]:
     """The function's value at `outputs`, and a batch and linear loss with the same gradient."""
-    batch = Batch.of(samples)
+    batch = Batch.for_outputs(samples, outputs)
     try:
-        result, slopes = _differentiate(function, samples, list(outputs.values()))
-        if (broken := np.flatnonzero(batch.loss_mask & ~np.isfinite(slopes).all(0))).size:
+        result, slopes = _differentiate(function, samples, outputs)
+        every_slope = np.column_stack(list(slopes.values()))
+        if (broken := np.flatnonzero(batch.loss_mask & ~np.isfinite(every_slope).all(1))).size:
             row = np.searchsorted(batch.offsets, broken[0], side="right") - 1
-            raise FloatingPointError(f"its gradient in samples[{row}] is {slopes[:, broken[0]].sum()}.")
+            raise FloatingPointError(f"its gradient in samples[{row}] is {every_slope[broken[0]].sum()}.")
     except Exception as error:
         raise LossError(
             f"The loss function {getattr(function, '__name__', function)!r} failed: "
@@ -39,10 +41,12 @@ def linearize(
             "torch tensor with a finite gradient, or to that and a dict of metrics."
         ) from error
     # Rows without a gradient, such as a group of equal rewards, then cost the backend nothing.
-    mask = batch.loss_mask & slopes.any(0)
+    mask = batch.loss_mask & every_slope.any(1)
     for index, (sample, trained) in enumerate(zip(samples, batch.rows(mask), strict=True)):
         refuse_padded_logprobs(index, sample, LOGPROB_FIELDS, trained)
-    return result, *_linear(replace(batch, loss_mask=mask), dict(zip(outputs, slopes[:, mask], strict=True)))
+    fields = {name: column[mask[batch.loss_mask]] for name, column in batch.fields.items()}
+    narrowed = replace(batch, loss_mask=mask, fields=fields)
+    return result, *_linear(narrowed, {name: column[mask] for name, column in slopes.items()})
 
 
 def _linear(batch: Batch, slopes: Columns) -> tuple[Batch, Loss]:
@@ -52,21 +56,26 @@ def _linear(batch: Batch, slopes: Columns) -> tuple[Batch, Loss]:
         fields = {"weights": -slopes["logprobs"], "importance_weights": ones}
         return replace(batch, fields=fields), LINEAR_LOSS
     fields = {f"{name}_slopes": column for name, column in slopes.items()} | {"weights": ones}
+    fields |= {name: batch.fields[name] for name in input_columns(slopes)}
     return replace(batch, fields=fields), LinearOutputsLoss(outputs=tuple(slopes))
 
 
 def _differentiate(
-    function: LossFunction, samples: Sequence[Sample], columns: Sequence[Sequence[Floats]]
-) -> tuple[LossResult, Floats]:
-    """The slopes are [columns, tokens]."""
+    function: LossFunction, samples: Sequence[Sample], outputs: Mapping[str, Sequence[Floats]]
+) -> tuple[LossResult, Columns]:
+    """Each output's slopes have an entry per token of the batch."""
     import torch
 
-    leaves = [[torch.tensor(row, requires_grad=True) for row in column] for column in columns]
+    leaves = [[torch.tensor(row, requires_grad=True) for row in column] for column in outputs.values()]
     output = function(samples, *leaves)
     loss, metrics = output if isinstance(output, tuple) else (output, {})
     slopes = torch.autograd.grad(loss, [leaf for column in leaves for leaf in column], materialize_grads=True)
     numbers = {name: torch.as_tensor(value, dtype=torch.float64).item() for name, value in metrics.items()}
-    return LossResult(loss.item(), numbers), torch.cat(slopes).view(len(columns), -1).numpy()
+    by_output = {
+        name: torch.cat(slopes[index * len(samples) : (index + 1) * len(samples)]).numpy()
+        for index, name in enumerate(outputs)
+    }
+    return LossResult(loss.item(), numbers), by_output
 
 
 def linearize_terms(loss: Loss, batch: Batch, outputs: Columns) -> tuple[LossResult, Batch, Loss]:

@@ -7,13 +7,13 @@ loss does not need torch.
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal
 
 import numpy as np
-from numpy.typing import NDArray
 from pydantic import Field, NonNegativeFloat
 
-from arctic_core.api.batch import Batch, join
+from arctic_core.api.batch import Batch, at_targets
+from arctic_core.api.outputs import input_columns
 from arctic_core.api.samples import TOKEN_FIELDS, Floats, Sample, refuse_padded_logprobs
 from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError, LossError
@@ -46,7 +46,7 @@ class Loss(Settings):
 
     @property
     def batch_fields(self) -> tuple[str, ...]:
-        return (*self.required_fields, *ONE_BY_DEFAULT)
+        return (*self.required_fields, *input_columns(self.required_outputs), *ONE_BY_DEFAULT)
 
     @property
     def required_outputs(self) -> tuple[str, ...]:
@@ -87,7 +87,7 @@ class Loss(Settings):
         needed = [name for name in names if name in self.required_fields or name not in ONE_BY_DEFAULT]
         for index, sample in enumerate(samples):
             self._check_fields(index, sample, needed)
-        fields = {name: _at_targets(samples, name) for name in names}
+        fields = {name: at_targets(samples, name) for name in names}
         fields["weights"] *= self._aggregation_weights(samples)
         return Batch.of(samples, fields)
 
@@ -115,17 +115,6 @@ class Loss(Settings):
 
 def is_loss_metric(name: str) -> bool:
     return name == "loss" or name.endswith("_loss")
-
-
-def _at_targets(samples: Sequence[Sample], name: str) -> NDArray[Any]:
-    parts = [
-        (np.ones(len(sample), np.float32) if (own := sample.column(name)) is None else own)[sample.loss_mask]
-        for sample in samples
-    ]
-    if len(shapes := {part.shape[1:] for part in parts}) > 1:
-        raise InputError(f"The samples' {name} have the shapes {sorted(shapes)} per token. Give them one.")
-    are_integers = parts and all(part.dtype == np.int64 for part in parts)
-    return join(parts, np.int64 if are_integers else np.float32)
 
 
 class CrossEntropyLoss(Loss):
@@ -160,14 +149,15 @@ class LinearOutputsLoss(LinearLoss):
 
     @property
     def batch_fields(self) -> tuple[str, ...]:
-        return "weights", *(f"{name}_slopes" for name in self.outputs)
+        return "weights", *input_columns(self.outputs), *(f"{name}_slopes" for name in self.outputs)
 
     @property
     def required_outputs(self) -> tuple[str, ...]:
         return self.outputs
 
     def token_terms(self, inputs: Mapping[str, "Tensor"]) -> tuple["Tensor", dict[str, "Tensor"]]:
-        first, *others = (inputs[f"{name}_slopes"] * inputs[name] for name in self.outputs)
+        products = (inputs[f"{name}_slopes"] * inputs[name] for name in self.outputs)
+        first, *others = (each if each.ndim == 1 else each.sum(-1) for each in products)
         return sum(others, first), {}
 
 

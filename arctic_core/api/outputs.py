@@ -12,6 +12,8 @@ HeadName = Literal["lm", "value", "reward"]
 # With `top_k`, a language model also gives these, each with that many entries per token, likeliest first.
 TOP_K_OUTPUTS = {"top_token_ids": np.int64, "top_logprobs": np.float32}
 MAX_TOP_K = 256
+# A sample's column with a row of token ids for each token, and the output with their log-probs in its place.
+CANDIDATE_IDS, CANDIDATE_LOGPROBS = "candidate_ids", "candidate_logprobs"
 
 
 class Head(NamedTuple):
@@ -22,7 +24,7 @@ class Head(NamedTuple):
 
 
 HEADS: dict[HeadName, Head] = {
-    "lm": Head(("logprobs", "entropy"), shift=1),
+    "lm": Head(("logprobs", "entropy", CANDIDATE_LOGPROBS), shift=1),
     "value": Head(("values",), shift=1),
     "reward": Head(("rewards",), shift=0),
 }
@@ -35,6 +37,11 @@ def checked_outputs(names: Iterable[str], head: HeadName) -> tuple[str, ...]:
             f"The outputs {list(chosen)} are needed, and a model with head={head!r} has {list(offered)}."
         )
     return chosen
+
+
+def input_columns(outputs: Iterable[str]) -> tuple[str, ...]:
+    """What the samples must have for a pass to give these outputs."""
+    return (CANDIDATE_IDS,) if CANDIDATE_LOGPROBS in outputs else ()
 
 
 def checked_top_k(name: str, top_k: int, vocab_size: int) -> int:

@@ -14,7 +14,7 @@ from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, scoring_features
 from arctic_core.api.linearize import LossFunction, linearize
 from arctic_core.api.losses import Loss
-from arctic_core.api.outputs import HEADS, TOP_K_OUTPUTS, checked_outputs, checked_top_k
+from arctic_core.api.outputs import CANDIDATE_LOGPROBS, HEADS, TOP_K_OUTPUTS, checked_outputs, checked_top_k
 from arctic_core.api.results import CheckpointResult, ForwardResult, LossResult, StepResult
 from arctic_core.api.samples import Sample, checked_learning_rate, checked_samples, checked_temperature
 from arctic_core.client.arguments import PathLike, checked_path, given_outputs
@@ -67,8 +67,19 @@ class Model:
                 f"A model with head={self.config.head!r} has no temperature or top_k. Leave them out."
             )
         return scoring_features(
-            temperature, reference=not self._is_trained, entropy="entropy" in outputs, top_k=top_k
+            temperature,
+            reference=not self._is_trained,
+            entropy="entropy" in outputs,
+            top_k=top_k,
+            candidates=CANDIDATE_LOGPROBS in outputs,
         )
+
+    def _scoring(
+        self, rows: list[Sample], temperature: float, outputs: tuple[str, ...], top_k: int = 0
+    ) -> ops.Forward:
+        batch = Batch.for_outputs(rows, outputs)
+        batch.check_candidates(self.capabilities.vocab_size)
+        return ops.Forward(batch, temperature, outputs, top_k)
 
     def fwd_no_grad(
         self,
@@ -84,16 +95,18 @@ class Model:
         `entropy` adds that one, and `top_k` adds `top_token_ids` and `top_logprobs`.
         """
         job_id = self.jobs.require(self._job, f"fwd_no_grad(reference_model={not self._is_trained})")
-        batch = Batch.of(checked_samples(samples, self.capabilities))
+        rows = checked_samples(samples, self.capabilities)
         top_k = checked_top_k("top_k", top_k, self.capabilities.vocab_size)
-        op = ops.Forward(batch, checked_temperature(temperature), self._outputs(outputs, entropy), top_k)
+        op = self._scoring(rows, checked_temperature(temperature), self._outputs(outputs, entropy), top_k)
         self.capabilities.require(self._features(op.temperature, op.outputs, top_k))
         return self._dispatcher.ordered(lambda: self._forward(job_id, op))
 
     async def _forward(self, job_id: str, op: ops.Forward) -> ForwardResult:
         reply: Any = await self._dispatcher.send(job_id, op)
         # A transport may also answer with a pair of log-probs and entropies.
-        columns = dict(zip(HEADS["lm"].outputs, reply, strict=True)) if isinstance(reply, tuple) else reply
+        columns = (
+            dict(zip(("logprobs", "entropy"), reply, strict=True)) if isinstance(reply, tuple) else reply
+        )
         names = (*op.outputs, *(TOP_K_OUTPUTS if op.top_k else ()))
         return ForwardResult({name: op.batch.spread(np.asarray(columns[name])) for name in names})
 
@@ -104,33 +117,38 @@ class Model:
         temperature: float = 1.0,
         *,
         entropy: bool = False,
+        outputs: Iterable[str] | None = None,
         scores: ForwardResult | None = None,
     ) -> OpFuture[LossResult]:
         """Add the loss's gradient to what the next `step` applies.
 
-        The last two are for a function. `entropy` gives it the entropies as a third argument. `scores`
-        saves its forward pass: it is `fwd_no_grad`'s result for the same samples, temperature and weights.
+        The last three are for a function. It gets the `outputs` after the samples, by default the head's
+        first, and `entropy` adds that one. `scores` saves its forward pass: it is `fwd_no_grad`'s result
+        for the same samples, temperature and weights.
         """
         job_id = self._trainer("fwd_bwd")
         rows = checked_samples(samples, self.capabilities)
         temperature = checked_temperature(temperature)
         chosen = find_loss(loss)() if isinstance(loss, str) else loss
         if isinstance(chosen, Loss):
-            if entropy or scores:
-                raise InputError(f"entropy= and scores= are for a loss function, not for {chosen!r}.")
+            if entropy or scores or outputs is not None:
+                raise InputError(
+                    f"outputs=, entropy= and scores= are for a loss function, not for {chosen!r}."
+                )
             op = ops.ForwardBackward(chosen.batch(rows), chosen, temperature)
-            outputs = checked_outputs(chosen.required_outputs, self.config.head)
-            self.capabilities.require(self._features(temperature, outputs) - {Feature.SCORING})
+            op.batch.check_candidates(self.capabilities.vocab_size)
+            names = checked_outputs(chosen.required_outputs, self.config.head)
+            self.capabilities.require(self._features(temperature, names) - {Feature.SCORING})
             return self._accumulate(job_id, lambda: self._dispatcher.send(job_id, op))
         if isinstance(chosen, type) or not callable(chosen):
             raise InputError(f"loss={loss!r} must be a name, a Loss object such as PPOLoss(), or a function.")
 
-        outputs = self._outputs(None, entropy)
-        self.capabilities.require(self._features(temperature, outputs) - {Feature.SCORING})
-        given = scores and given_outputs(scores, rows, outputs)
+        scoring = self._scoring(rows, temperature, self._outputs(outputs, entropy))
+        self.capabilities.require(self._features(temperature, scoring.outputs) - {Feature.SCORING})
+        given = scores and given_outputs(scores, rows, scoring.outputs)
 
         async def through_function() -> LossResult:
-            scored = given or await self._forward(job_id, ops.Forward(Batch.of(rows), temperature, outputs))
+            scored = given or await self._forward(job_id, scoring)
             result, batch, linear = await asyncio.to_thread(linearize, chosen, rows, scored.outputs)
             await self._dispatcher.send(job_id, ops.ForwardBackward(batch, linear, temperature))
             return result

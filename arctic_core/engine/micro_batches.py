@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from arctic_core.api.batch import Batch
-from arctic_core.api.outputs import HEADS
+from arctic_core.api.outputs import CANDIDATE_IDS, HEADS
 from arctic_core.api.samples import Ints
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.long_prefix import Pass, longest_rows, plan_passes
@@ -24,6 +24,8 @@ class MicroBatch:
     """How many first tokens of each row its parent has computed."""
     children: Sequence["MicroBatch"] = ()
     """If it is a long prefix, the micro-batches that continue it."""
+    candidates: Ints | None = None
+    """For each target, further tokens to score in its place."""
 
     def num_tokens(self, model: CausalLM) -> int:
         """How many it computes, with its children."""
@@ -49,7 +51,7 @@ def micro_batches(batch: Batch, model: CausalLM) -> list[MicroBatch]:
             rows.append(
                 token_ids if model.past_rope_switch(len(token_ids)) else token_ids[: sources[-1][-1] + 1]
             )
-    labels = batch.token_ids[batch.loss_mask]
+    labels, candidates = batch.token_ids[batch.loss_mask], batch.fields.get(CANDIDATE_IDS)
     targets = np.split(np.arange(len(labels)), np.cumsum([len(each) for each in sources], dtype=int)[:-1])
 
     if model.computes_prefix_apart:
@@ -74,7 +76,8 @@ def micro_batches(batch: Batch, model: CausalLM) -> list[MicroBatch]:
             computed, positions = [computed[0][: own.end]], [np.concatenate(positions)]
         predicted = np.concatenate(numbers)
         children = list(map(build, own.children))
-        return MicroBatch(computed, positions, predicted, labels[predicted], own.start, children)
+        others = None if candidates is None else candidates[predicted]
+        return MicroBatch(computed, positions, predicted, labels[predicted], own.start, children, others)
 
     return list(map(build, passes))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.batch import Batch
+from arctic_core.api.outputs import CANDIDATE_LOGPROBS
 from arctic_core.api.samples import Columns, Ints
 from arctic_core.engine.loaded_model import LoadedModel
 from arctic_core.engine.micro_batches import MicroBatch, micro_batches
@@ -27,6 +28,7 @@ class Chunk:
     targets: Ints
     state_of_target: Tensor
     labels: Tensor
+    candidates: Tensor | None
 
 
 Head = Callable[[Tensor, list[Chunk]], Tensor | None]
@@ -50,7 +52,7 @@ class Scorer(LoadedModel):
     @torch.no_grad()
     def forward(self, batch: Batch, temperature: float, outputs: tuple[str, ...], top_k: int = 0) -> Columns:
         count, device = batch.num_targets, self.model.device
-        scores = {name: torch.zeros(count, device=device) for name in outputs}
+        scores = {name: torch.zeros(batch.output_shape(name), device=device) for name in outputs}
         if top_k:
             scores["top_logprobs"] = torch.zeros(count, top_k, device=device)
             scores["top_token_ids"] = torch.zeros(count, top_k, dtype=torch.int64, device=device)
@@ -110,6 +112,7 @@ class Scorer(LoadedModel):
                 micro_batch.targets[own],
                 self.model.on_device(state_of_target[own] - start),
                 self.model.on_device(micro_batch.labels[own]),
+                None if micro_batch.candidates is None else self.model.on_device(micro_batch.candidates[own]),
             )
             for start, own in zip(starts, members, strict=True)
         ]
@@ -127,6 +130,12 @@ class Scorer(LoadedModel):
         if "entropy" in outputs:
             finite = distributions.clamp(min=torch.finfo(distributions.dtype).min)  # 0 x -inf is NaN
             scored["entropy"] = -torch.linalg.vecdot(finite.exp(), finite)[chunk.state_of_target]
+        if CANDIDATE_LOGPROBS in outputs:
+            assert chunk.candidates is not None
+            # Targets that share a state repeat entries. On a CPU, `gather` adds their gradients in a fixed
+            # order, and indexing does not.
+            entries = chunk.state_of_target[:, None] * distributions.shape[1] + chunk.candidates
+            scored[CANDIDATE_LOGPROBS] = distributions.flatten().gather(0, entries.flatten()).view_as(entries)
         if top_k:
             values, token_ids = (each[chunk.state_of_target] for each in distributions.topk(top_k))
             scored |= {"top_logprobs": values, "top_token_ids": token_ids}

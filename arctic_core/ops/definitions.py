@@ -134,7 +134,7 @@ class Forward(WorkerOp["Scorer", Columns]):
     def gather(self, parts: Iterable[tuple[Columns, Ints]]) -> Columns:
         """The whole batch's outputs, from each part's outputs and the numbers of its targets."""
         count = self.batch.num_targets
-        whole: Columns = {name: np.zeros(count, np.float32) for name in self.outputs}
+        whole: Columns = {name: np.zeros(self.batch.output_shape(name), np.float32) for name in self.outputs}
         if self.top_k:
             whole |= {name: np.zeros((count, self.top_k), dtype) for name, dtype in TOP_K_OUTPUTS.items()}
         for outputs, targets in parts:

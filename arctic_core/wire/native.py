@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from arctic_core.api.batch import Batch, join
 from arctic_core.api.config import OptimizerConfig
 from arctic_core.api.jobs import Capabilities
-from arctic_core.api.outputs import checked_top_k
+from arctic_core.api.outputs import checked_top_k, input_columns
 from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import (
@@ -133,7 +133,9 @@ def _unpack_batch(packed: Mapping[str, Any], names: tuple[str, ...], capabilitie
     if mask[offsets[offsets < len(mask)]].any():
         raise InputError("A row's first token has no log-prob, so its loss_mask must be 0.")
     columns = {name: _unpack_field(packed["fields"][name], int(mask.sum())) for name in names}
-    return Batch(join(rows, np.int64), mask, offsets, columns)
+    batch = Batch(join(rows, np.int64), mask, offsets, columns)
+    batch.check_candidates(capabilities.vocab_size)
+    return batch
 
 
 def _pack_sequences(sequences: list[SequenceRequest]) -> dict[str, Any]:
@@ -168,8 +170,9 @@ def pack_body(op: Operation[Any]) -> dict[str, Any]:
 def unpack_body(op: Op, packed: Mapping[str, Any], capabilities: Capabilities) -> Operation[Any]:
     """Reads only the op's own arguments, and checks each: this is a stranger's input."""
     loss = find_loss(packed["loss"]["name"]).parse(packed["loss"]["settings"]) if "loss" in packed else None
+    columns = loss.batch_fields if loss else input_columns(packed.get("outputs", ()))
     readers: dict[str, Callable[[Any], Any]] = {
-        "batch": lambda value: _unpack_batch(value, loss.batch_fields if loss else (), capabilities),
+        "batch": lambda value: _unpack_batch(value, columns, capabilities),
         "sequences": lambda value: _unpack_sequences(value, capabilities),
         "loss": lambda _: loss,
         "outputs": lambda value: tuple(map(str, value)),

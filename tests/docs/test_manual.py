@@ -25,12 +25,15 @@ from tests.support import reference
 from tests.support.manual import DOCS, code_blocks, section, table
 
 
-def test_the_code_on_the_client_page_runs(client):
+def test_the_code_on_the_client_page_runs(make_client, tiny_model):
+    client = make_client(models={"teacher": {"model_name": tiny_model("gpt2")}})
     scope = {}
     for block in code_blocks("client.md"):
         exec(block, scope)
     assert len(scope["out"].token_ids) == len(scope["out"].logprobs) > 0
     assert "margin" in client.fwd_bwd(reference.grouped_samples(), scope["preference"]).result().metrics
+    first, second = (scope["distil"](client, [4, 5, 6, 7]) for _ in range(2))
+    assert second < first
 
 
 def test_the_worked_critic_learns():

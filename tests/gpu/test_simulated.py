@@ -19,6 +19,7 @@ from arctic_core.engine.decoding import token_sampling
 from arctic_core.engine.devices import release_memory
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.sampler import Sampler
+from tests.core.client import test_candidates as candidates
 from tests.support import reference, simulated_gpu
 
 SAMPLER, TRAINER = "cuda:0", "cuda:1"
@@ -79,6 +80,7 @@ def a_step(settings):
         samples = reference.grouped_samples()
         scores = client.fwd_no_grad(samples, entropy=True, top_k=3).result().outputs
         loss = client.fwd_bwd(samples, PPOLoss(entropy_coef=0.01)).result()
+        client.fwd_bwd(candidates.SAMPLES, candidates.candidate_function, outputs=candidates.OUTPUTS)
         norm = client.step().result().grad_norm
         client.sync_weights().result()
         assert client.weight_norm().result().in_sync

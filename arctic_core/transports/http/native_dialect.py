@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -14,7 +14,7 @@ from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.jobs import JobHandles
 from arctic_core.api.losses import Loss
 from arctic_core.api.results import CheckpointResult, LossResult, combine_losses
-from arctic_core.api.samples import Columns
+from arctic_core.api.samples import Columns, Ints
 from arctic_core.errors import BackendError
 from arctic_core.ops import definitions as ops
 from arctic_core.plugins import losses
@@ -88,9 +88,12 @@ class NativeDialect(Dialect):
     async def stalled_s(self) -> float:
         return float((await self.job.call("GET", "/progress")).get("stalled_s", math.inf))
 
-    async def forward(self, job_id: str, op: ops.Forward) -> Columns:
+    def _parts(self, batch: Batch, top_k: int = 0) -> Iterator[tuple[Batch, Ints]]:
         max_tokens, max_rows = self.generate_limits
-        parts = op.batch.parts(max_tokens // (1 + op.top_k), max_rows, padded=False)
+        return batch.parts(max_tokens // (1 + top_k + batch.num_candidates), max_rows, padded=False)
+
+    async def forward(self, job_id: str, op: ops.Forward) -> Columns:
+        parts = self._parts(op.batch, op.top_k)
         scored = [(await self._run(job_id, replace(op, batch=part)), targets) for part, targets in parts]
         return op.gather(scored)
 
@@ -98,7 +101,7 @@ class NativeDialect(Dialect):
         return type(loss) in self._server_losses
 
     async def backward(self, job_id: str, op: ops.ForwardBackward) -> LossResult:
-        parts = [part for part, _ in op.batch.parts(*self.generate_limits, padded=False)]
+        parts = [part for part, _ in self._parts(op.batch)]
         parts = parts or [Batch.of([], op.batch.fields)]
         return combine_losses([await self._run(job_id, replace(op, batch=part)) for part in parts])
 

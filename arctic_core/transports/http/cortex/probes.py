@@ -34,6 +34,7 @@ NEVER = frozenset(
         Feature.SCALAR_HEAD,
         Feature.IN_FLIGHT_SYNC,
         Feature.TOP_K_SCORING,
+        Feature.CANDIDATE_SCORING,
     }
 )
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0

@@ -20,6 +20,7 @@ from arctic_core import (
     StateError,
 )
 from arctic_core.transports.ray.cluster import existing_ray_address, in_ray_worker
+from tests.core.client import test_candidates as candidates
 from tests.support import reference
 from tests.support.processes import wait_until
 
@@ -218,12 +219,18 @@ def test_a_start_that_fails_or_asks_too_much_leaves_nothing(make_client, tmp_pat
     wait_until(lambda: {each["state"] for each in ray.util.placement_group_table().values()} == {"REMOVED"})
 
 
+def train_on_candidates(client):
+    result = client.fwd_bwd(candidates.SAMPLES, candidates.candidate_function, outputs=candidates.OUTPUTS)
+    return result.result().loss, client.step().result().grad_norm
+
+
 def test_the_server_runs_its_jobs_on_the_same_workers(make_client, own_server):
     single, client = make_client(**SMALL), make_client(**SMALL, **own_server.settings(), training_gpus=2)
     assert len(ray.util.list_named_actors(all_namespaces=True)) == 3
     assert train_with_every_aggregation(client) == pytest.approx(
         train_with_every_aggregation(single), rel=1e-5
     )
+    assert train_on_candidates(client) == pytest.approx(train_on_candidates(single), rel=1e-5)
     client.load_checkpoint(client.save_checkpoint().result().path).result()
     assert client.weight_norm().result().in_sync
     assert_alike(client, single)
