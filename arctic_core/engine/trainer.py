@@ -25,6 +25,7 @@ from arctic_core.engine.memory.activation_checkpointing import ActivationCheckpo
 from arctic_core.engine.memory.activation_reuse import ActivationCache
 from arctic_core.engine.micro_batches import MicroBatch, micro_batches
 from arctic_core.engine.model.long_prefix import PrefixKV
+from arctic_core.engine.model.sparse_embeddings import use_sparse_gradients
 from arctic_core.engine.optimizer import ADAM_STATE, MOMENTS, AdamW
 from arctic_core.engine.scorer import Chunk, Head, Scorer
 from arctic_core.errors import CheckpointError, StateError
@@ -50,6 +51,8 @@ class Trainer(Scorer):
         self._checkpointing = ActivationCheckpointing(self.model)
         may_keep = self.shards.world_size == 1 and config.activation_checkpointing is not True
         self._activations = ActivationCache(self.model, self._checkpointing, allowed=may_keep)
+        if self.shards.world_size == 1 and device.type == "cpu" and not self.model.rounded_names:
+            use_sparse_gradients(self.model.module)
         self._is_reference = False
         self.global_step = 0
         self._parameters: dict[str, Any] = {
