@@ -7,7 +7,7 @@ from typing import Any
 from arctic_core import ArcticRLClientConfig, ConfigError
 from arctic_core.adapter_kit import existing_ray_address
 from arctic_plugins.adapter.notices import notify
-from arctic_plugins.adapter.placement import Placement
+from arctic_plugins.adapter.placement import Placement, place
 
 FRAMEWORK_KEYS = ("model_name", "optimizer", "lora", "max_seq_len", "checkpoint_path", "keep_checkpoints")
 ADAPTER_KEYS = ("merge_lora",)
@@ -50,10 +50,16 @@ def client_config(
     if not chosen.get("url") and _is_on_a_cluster():
         chosen.setdefault("comm_protocol", "ray")
     chosen["sampler_options"] = {**derived.get("sampler_options", {}), **chosen.get("sampler_options", {})}
-    config = ArcticRLClientConfig(**{**derived, **chosen})
+    given = {**derived, **chosen}
+    if given.get("backend") == "cortex" and "offload_optimizer" not in chosen:
+        given.pop("offload_optimizer", None)  # it only saves memory, and the service has no such setting
+    # The recipe may still change the count, so for now it only has to be a multiple.
+    if placement and given.get("sampling_gpus", 1) and "sampling_tp_size" in chosen:
+        given["sampling_gpus"] = chosen.get("sampling_gpus", chosen["sampling_tp_size"])
+    config = ArcticRLClientConfig(**given)
     if derived["log_prob_gpus"] and not config.log_prob_gpus:
         raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")
-    return config
+    return ArcticRLClientConfig(**given | place(placement, config, chosen)) if placement else config
 
 
 def _is_on_a_cluster() -> bool:

@@ -111,3 +111,14 @@ def ray_connection(address: str | None = None) -> Iterator[None]:
             _num_users -= 1
             if not _num_users:
                 _connection.close()
+
+
+def gpus_at_hand() -> int:
+    """Those of the Ray cluster that a client would join, or else of this machine."""
+    ray = sys.modules.get("ray")
+    if (ray and ray.is_initialized()) or existing_ray_address():
+        with ray_connection():
+            return int(sys.modules["ray"].cluster_resources().get("GPU", 0))
+    import torch
+
+    return torch.cuda.device_count()
