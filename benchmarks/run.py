@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -20,6 +21,18 @@ USUAL = (2, 300, 8, 32)
 REMOTE = {"Ray": "ray", "HTTP": "http", "Cortex-only": "cortex"}
 # Work is made for this many steps, which is more than any race takes.
 NUM_STEPS = 11
+# The cases that are scripts of their own.
+SCRIPTS = (
+    "decoding",
+    "long_prefix",
+    "workers",
+    "worker_memory",
+    "large_model",
+    "checksums",
+    "cortex_client",
+    "in_flight",
+    "open_calls",
+)
 
 targets = Targets()
 CASES: dict[str, Callable[[], None]] = {}
@@ -50,7 +63,7 @@ def named(shape: tuple[int, ...]) -> str:
 def _step(cpu: str, over_trl: float, over_transformers: float) -> None:
     work = workloads.grpo(USUAL, NUM_STEPS)
     title = f"GRPO step {cpu}, {named(USUAL)}"
-    results = against_transformers("grpo", title, work, TRL=Contender("peers:trl", work))
+    results = against_transformers("grpo", title, work, 3, TRL=Contender("peers:trl", work))
     targets.ahead_of(results, "TRL", over_trl)
     targets.ahead_of(results, "transformers", over_transformers)
     targets.ahead_of(results, "transformers", 3, "sampling")
@@ -231,49 +244,8 @@ def _script(name: str) -> None:
     targets.at_most(f"exit status of {name}", subprocess.call([sys.executable, HERE / name]), 0)
 
 
-@case
-def decoding() -> None:
-    _script("decoding.py")
-
-
-@case
-def long_prefix() -> None:
-    _script("long_prefix.py")
-
-
-@case
-def workers() -> None:
-    _script("workers.py")
-
-
-@case
-def worker_memory() -> None:
-    _script("worker_memory.py")
-
-
-@case
-def large_model() -> None:
-    _script("large_model.py")
-
-
-@case
-def checksums() -> None:
-    _script("checksums.py")
-
-
-@case
-def cortex_client() -> None:
-    _script("cortex_client.py")
-
-
-@case
-def in_flight() -> None:
-    _script("in_flight.py")
-
-
-@case
-def open_calls() -> None:
-    _script("open_calls.py")
+for name in SCRIPTS:
+    CASES[name] = partial(_script, f"{name}.py")
 
 
 def main() -> None:

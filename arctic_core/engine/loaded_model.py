@@ -70,9 +70,8 @@ class LoadedModel:
             with torch.no_grad():
                 self.shards.with_weights(self.model, probes)
         if device.type == "cuda" and self.model.shares_prompts:
-            from arctic_core.engine.gpu_kernels import (
-                choose_gpu_kernels,
-            )  # torch's compiler is slow to import
+            # Only here, because torch's compiler is slow to import.
+            from arctic_core.engine.gpu_kernels import choose_gpu_kernels
 
             with self.shards.collective_op():
                 choose_gpu_kernels(self.model, self.shards, for_sampling=for_sampling)

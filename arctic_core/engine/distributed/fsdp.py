@@ -119,9 +119,9 @@ class FsdpShards(Shards):
             if weight.is_floating_point() and weight.dtype != model.dtype and name not in model.rounded_names
         ]
         values = _take_values(module, replicated)
-        self._replicated = [module.get_parameter(name) for name in replicated]
+        ignored = {module.get_parameter(name) for name in replicated}
         policy = MixedPrecisionPolicy(model.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        divide: Any = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=set(self._replicated))
+        divide: Any = partial(fully_shard, mesh=mesh, mp_policy=policy, ignored_params=ignored)
         layers = repeated_layers(module)
         # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
         towers = [tower for tower in other_towers(module) if tower not in layers]
