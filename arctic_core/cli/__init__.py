@@ -21,7 +21,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             own = choices.add_parser(name, help=command.help, description=command.help)
             command.add_arguments(own)
             own.set_defaults(handler=command.run)
-        options = parser.parse_args(arguments)
+        words = list(sys.argv[1:] if arguments is None else arguments)
+        options = parser.parse_args(words)
+        # argparse takes these for positional arguments, and does not say that they followed the dashes.
+        options.after_dashes = words[words.index("--") + 1 :] if "--" in words else None
         return int(options.handler(options))
     except ArcticError as error:
         print(f"arctic-rl: {as_text(error)}", file=sys.stderr)

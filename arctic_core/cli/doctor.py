@@ -13,8 +13,11 @@ from typing import Literal
 
 from arctic_core import plugins
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.plan import describe_plan
 from arctic_core.cli.live_check import LiveCheck, smallest_job
 from arctic_core.cli.recipes import load_recipe, read_overrides
+from arctic_core.cli.scripts.interception import Task
+from arctic_core.cli.scripts.rehearsal import rehearse
 from arctic_core.client.create import create_arctic_rl_client
 from arctic_core.errors import ArcticError, ConfigError
 from arctic_core.futures import spawn
@@ -35,7 +38,13 @@ class Finding:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
-        "words", nargs="*", metavar="RECIPE key=value", help="as for run; without a recipe, client settings"
+        "words",
+        nargs="*",
+        metavar="RECIPE key=value",
+        help="as for run, or -- and a command; without either, client settings",
+    )
+    parser.add_argument(
+        "--config-only", action="store_true", help="need no model, data, credentials or hardware"
     )
     parser.add_argument(
         "--live", action="store_true", help="start the smallest job, check its maths, and cancel it"
@@ -97,10 +106,20 @@ def _names_a_recipe(words: list[str]) -> bool:
     return bool(words) and "=" not in words[0]
 
 
-def _client_config(words: list[str], live: bool) -> ArcticRLClientConfig:
+def _client_config(options: argparse.Namespace) -> ArcticRLClientConfig:
+    words, command = options.words, options.after_dashes
+    if command is not None and words[:1] != command[:1]:
+        raise ConfigError(f"Give either {words[0]!r} or a command after --, and not both.")
+    if command is None and options.config_only and _names_a_recipe(words):
+        recipe = load_recipe(words[0])
+        command = recipe.framework.command(recipe.settings, words[1:])
+    if command is not None:
+        config = rehearse(command, Task("check_config" if options.config_only else "check")).config
+        assert config is not None
+        return config
     if not _names_a_recipe(words):
         settings = read_overrides(words)
-        if live and settings.get("backend") == "cortex" and "model_name" not in settings:
+        if options.live and settings.get("backend") == "cortex" and "model_name" not in settings:
             raise ConfigError("Name a model that your account offers, as in model_name=Qwen/Qwen3-0.6B.")
         return ArcticRLClientConfig(**{"model_name": DEFAULT_MODEL} | settings)
     recipe = load_recipe(words[0])
@@ -115,12 +134,14 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding]:
     yield _attempt("plugins", _plugins)
     yield _attempt("arctic-platform", _no_clash)
     try:
-        config = _client_config(options.words, options.live)
+        config = _client_config(options)
     except ArcticError as error:
         yield Finding("settings", "failed", str(error))
         return
-    workers = ", ".join(f"{config.num_workers(role)} {role}" for role in config.roles)
-    yield Finding("settings", "ok", f"{config.model_name} on {config.backend}; workers: {workers}")
+    yield Finding("settings", "ok", describe_plan(config))
+    if options.config_only:
+        yield _attempt("backend", lambda: _backend_takes(config))
+        return
     backend = _attempt("backend", lambda: spawn(plugins.find_transport(config)(config).preflight()).result())
     yield backend
     if obstacle := _obstacle_to_sizing(config, backend):
@@ -129,6 +150,11 @@ def _findings(options: argparse.Namespace) -> Iterator[Finding]:
         yield _memory(config, for_recipe=_names_a_recipe(options.words))
     if options.live and backend.status == "ok":
         yield from _live_findings(config, options.training_gpus)
+
+
+def _backend_takes(config: ArcticRLClientConfig) -> str:
+    plugins.find_transport(config)(config).check_settings()
+    return "it can honour the settings, as far as that shows without it"
 
 
 def _obstacle_to_sizing(config: ArcticRLClientConfig, backend: Finding) -> str | None:
@@ -165,6 +191,8 @@ def _live_findings(config: ArcticRLClientConfig, training_gpus: int | None) -> I
 
 
 def doctor(options: argparse.Namespace) -> int:
+    if options.live and options.config_only:
+        raise ConfigError("--live starts a job, which --config-only rules out. Give one of them.")
     if options.live:  # transformers draws its loading bars by this, here and in each worker
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     findings = []

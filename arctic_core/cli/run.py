@@ -1,4 +1,4 @@
-"""`arctic-rl run`: runs a framework's stock command for a recipe, and shows its progress."""
+"""`arctic-rl run`: runs a recipe or a user's own launch command, and shows its progress."""
 
 import argparse
 import importlib.util
@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import count
 from pathlib import Path
@@ -16,9 +17,12 @@ from typing import Any
 from arctic_core.cli.follow import LOG, Follower, cause_of_failure
 from arctic_core.cli.plot import plot
 from arctic_core.cli.recipes import load_recipe
+from arctic_core.cli.scripts.interception import NOTHING_TRAINED, Outcome, Task, intercepting
+from arctic_core.cli.scripts.rehearsal import rehearse, started
 from arctic_core.errors import ConfigError
-from arctic_core.plugins import Framework
+from arctic_core.plugins import Framework, frameworks
 from arctic_core.run_events import EVENTS, METRICS, RUN_FOLDER_VARIABLE
+from arctic_core.terminal import as_text
 from arctic_core.transports.ray.cluster import HUGE_PAGES, existing_ray_address, private_ray_environment
 
 UPDATE_INTERVAL_S = 0.25
@@ -31,7 +35,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--run-dir", type=Path, help="for the log, metrics and plot (default: a new one in runs/)"
     )
-    parser.add_argument("recipe", help="a name such as verl/arithmetic, or the path of a yaml file")
+    parser.add_argument(
+        "recipe", help="a name such as verl/arithmetic, the path of a yaml file, or -- and a command"
+    )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="in the framework's own syntax")
 
 
@@ -64,46 +70,97 @@ def _overrides(options: argparse.Namespace, framework: Framework) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> int:
+    return _run_recipe(options) if options.after_dashes is None else _run_command(options)
+
+
+def _print_command(command: Sequence[str]) -> int:
+    print(shlex.join(command[:3]), *map(shlex.quote, command[3:]), sep=" \\\n    ")
+    return 0
+
+
+def _run_recipe(options: argparse.Namespace) -> int:
     for override in options.overrides:
         if "=" not in override and not override.startswith("~"):
             raise ConfigError(f"The override {override!r} has no value. Write key=value, without spaces.")
     recipe = load_recipe(options.recipe)
     command = recipe.framework.command(recipe.settings, _overrides(options, recipe.framework))
     if options.dry_run:
-        print(shlex.join(command[:3]), *map(shlex.quote, command[3:]), sep=" \\\n    ")
-        return 0
-
-    folder, started = _new_run_folder(options.run_dir, options.recipe), time.monotonic()
-    print(shlex.join(command), f"\nThe full log is in {folder / LOG}", sep="\n", flush=True)
-    follower = Follower(folder, shows_log=options.verbose)
+        return _print_command(command)
+    folder, start = _new_run_folder(options.run_dir, options.recipe), time.monotonic()
     starts_ray = recipe.framework.starts_ray and not existing_ray_address()
     ray_variables: Any = private_ray_environment() if starts_ray else nullcontext({})
-    with ray_variables as for_ray, (folder / LOG).open("ab") as log:
-        own = {RUN_FOLDER_VARIABLE: str(folder.absolute()), "PYTHONUNBUFFERED": "1"}
-        with subprocess.Popen(
-            command, env=HUGE_PAGES | os.environ | for_ray | own, stdout=log, stderr=log
-        ) as process:
-            status = _wait_for(process, follower)
+    with ray_variables as for_ray:
+        follower, status = _follow(command, os.environ | for_ray, folder, options.verbose)
+    return _conclude(follower, folder, start, status, lambda: recipe.framework.explain(_cause(folder)))
+
+
+def _run_command(options: argparse.Namespace) -> int:
+    command = options.after_dashes
+    if options.recipe not in command[:1]:
+        raise ConfigError(f"Give either {options.recipe!r} or a command after --, and not both.")
+    if options.dry_run:
+        return _print_command(rehearse(command, Task("print", options.fresh)).command or ())
+    name = next((word for word in command if word.endswith((".sh", ".py"))), "command")
+    folder, start = _new_run_folder(options.run_dir, name), time.monotonic()
+    with private_ray_environment() as for_ray, intercepting(Task("run", options.fresh, for_ray)) as programs:
+        variables = programs.environment(os.environ)
+        follower, status = _follow(command, variables, folder, options.verbose, programs.outcomes)
+        last = (programs.outcomes() or [Outcome(refusal=None if status else NOTHING_TRAINED)])[-1]
+    known = frameworks().get(last.framework or "")  # a script may have put a plugin on its own path
+    explain = known.explain if known else str
+    status = status or 2 * bool(last.refusal)  # a script may hide its program's status
+    return _conclude(follower, folder, start, status, lambda: last.refusal or explain(_cause(folder)))
+
+
+def _cause(folder: Path) -> str:
+    return cause_of_failure(folder / LOG)
+
+
+def _follow(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    folder: Path,
+    shows_log: bool,
+    programs: Callable[[], list[Outcome]] = list,
+) -> tuple[Follower, int]:
+    print(shlex.join(command), f"\nThe full log is in {folder / LOG}", sep="\n", flush=True)
+    follower = Follower(folder, shows_log=shows_log)
+    own = {RUN_FOLDER_VARIABLE: str(folder.absolute()), "PYTHONUNBUFFERED": "1"}
+    with (
+        (folder / LOG).open("ab") as log,
+        started(command, {**HUGE_PAGES, **variables, **own}, stdout=log, stderr=log) as process,
+    ):
+
+        def terminate() -> None:
+            process.terminate()
+            # A shell would leave its training program running, and billing.
+            if (taken := programs()) and (pid := taken[-1].pid) and pid != process.pid:
+                with suppress(ProcessLookupError):
+                    os.kill(pid, signal.SIGTERM)
+
+        return follower, _wait_for(process, follower, terminate)
+
+
+def _conclude(follower: Follower, folder: Path, start: float, status: int, cause: Callable[[], str]) -> int:
     follower.finish()
     (folder / EVENTS).unlink()
     if follower.steps and importlib.util.find_spec("matplotlib"):
         plot(follower.steps, folder / "plot.png")
     if follower.summary:
-        print(follower.summary, f"Total time:       {time.monotonic() - started:.0f} s", sep="\n")
+        print(follower.summary, f"Total time:       {time.monotonic() - start:.0f} s", sep="\n")
     if status == 128 + signal.SIGINT:
         print("The run was interrupted.", file=sys.stderr)
     elif status:
-        cause = recipe.framework.explain(cause_of_failure(folder / LOG))
-        print(f"The run failed with status {status}:\n{cause}\n", file=sys.stderr)
+        print(f"The run failed with status {status}:\n{as_text(cause())}\n", file=sys.stderr)
     print(f"Metrics and log:  {folder}")
     return status
 
 
-def _wait_for(process: subprocess.Popen[bytes], follower: Follower) -> int:
+def _wait_for(process: subprocess.Popen[bytes], follower: Follower, terminate: Callable[[], None]) -> int:
     # A terminal sends Ctrl-C to the child as well, which then needs time to release its jobs.
     before = {
         signal.SIGINT: signal.signal(signal.SIGINT, lambda *_: None),
-        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: process.terminate()),
+        signal.SIGTERM: signal.signal(signal.SIGTERM, lambda *_: terminate()),
     }
     try:
         while process.poll() is None:

@@ -79,6 +79,9 @@ class Transport(OpHandlers, ABC):
     async def attach(self, state: ServerState) -> None:
         """Connect to jobs that another client owns."""
 
+    def check_settings(self) -> None:
+        """Raise what `preflight` would, as far as that shows without model, credentials or network."""
+
     async def preflight(self) -> str:
         """Raise what `create_jobs` would, as far as that shows without a job, or else say what was found."""
         return "it has no checks of its own"

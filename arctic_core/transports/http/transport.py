@@ -54,6 +54,12 @@ def _handles(job: dict[str, Any], roles: list[Role]) -> JobHandles:
     return JobHandles.of(dict(zip(roles, ordered, strict=True)))
 
 
+def _refuse_what_cortex_lacks(config: ArcticRLClientConfig) -> None:
+    job_spec.refuse_engine_settings(config)
+    with_reference_job = {Feature.REFERENCE_TEMPERATURE} if config.log_prob_gpus else set()
+    require_features(config.features, set(Feature) - probes.NEVER | with_reference_job)
+
+
 class HttpTransport(Transport):
     ops = NativeDialect.handled_ops() & CortexDialect.handled_ops()
 
@@ -83,9 +89,7 @@ class HttpTransport(Transport):
         offer = await rest.call("GET", "/capacity", params=hardware)
         if set(EXTENSIONS) <= set(offer.get("arctic_extensions", ())):
             return rest, offer, None
-        job_spec.refuse_engine_settings(config)
-        with_reference_job = {Feature.REFERENCE_TEMPERATURE} if config.log_prob_gpus else set()
-        require_features(config.features, set(Feature) - probes.NEVER | with_reference_job)
+        _refuse_what_cortex_lacks(config)
         if 0 < (most := float(offer.get("max_total_gpus", -1))) < self._num_gpus:
             raise ConfigError(
                 f"The job needs {self._num_gpus} GPUs, and the account may use {most:g}. Ask for fewer."
@@ -116,7 +120,14 @@ class HttpTransport(Transport):
 
     @property
     def _num_gpus(self) -> int:
-        return sum(job.num_workers for job in self.config.jobs.values())
+        return sum(job.num_gpus for job in self.config.jobs.values())
+
+    def check_settings(self) -> None:
+        if self.config.backend != "cortex":
+            return
+        for config in (self.config, *self._other_configs(has_reference_job=True).values()):
+            _refuse_what_cortex_lacks(config)
+            job_spec.job_body(config, ModelFacts.of(config, {}, 0))
 
     async def preflight(self) -> str:
         try:

@@ -38,6 +38,10 @@ class ModelFacts:
                 error,
             )
             architecture = {}
+        return cls.of(config, architecture, weight_bytes(config.model_name) if architecture else 0)
+
+    @classmethod
+    def of(cls, config: ArcticRLClientConfig, architecture: dict[str, Any], num_bytes: int) -> "ModelFacts":
         if limit := position_limit(architecture):
             config.check_max_seq_len(limit)
         limits = Capabilities(
@@ -46,7 +50,7 @@ class ModelFacts:
             has_tokenizer=True,
             shares_prompts=False,
         )
-        return cls(architecture, weight_bytes(config.model_name) if architecture else 0, limits)
+        return cls(architecture, num_bytes, limits)
 
 
 def check_listed(model_name: str, listed: list[str]) -> None:
