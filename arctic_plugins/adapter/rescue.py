@@ -48,12 +48,18 @@ class Rescue:
             finally:
                 self.is_saving = False
                 del self._loader.state_dict
+        folder = self._folder / f"rescued-{uuid.uuid4().hex[:8]}"
+        others = [name for name, model in client.config.models.items() if model.trained]
         try:
-            weights = client.save_checkpoint(self._folder / f"rescued-{uuid.uuid4().hex[:8]}").result()
+            weights = client.save_checkpoint(folder).result()
+            beside = {
+                name: client.model(name).save_checkpoint(f"{folder}-{name}").result() for name in others
+            }
         except ArcticError as error:
             notify(f"The run ends with an error, and its latest weights could not be saved: {error}")
         else:
             notify(
                 "The run ends with an error, at no point that a resume could start from. Its weights and "
                 f"optimizer are saved in {weights.path}, which the client's load_checkpoint takes."
+                + "".join(f" The {name}'s are in {saved.path}." for name, saved in beside.items())
             )

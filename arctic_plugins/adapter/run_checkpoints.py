@@ -12,12 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, count
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 from filelock import FileLock, Timeout
 
 from arctic_core import Catalogue, CheckpointError, ConfigError, Entry, Origin, Record, folders
 from arctic_plugins.adapter import adaptive_kl
+from arctic_plugins.adapter.critic import CRITIC
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.adapter.rescue import Rescue
 
@@ -47,6 +48,13 @@ class Layout:
     folder_key: str
     fresh: str
     from_path: str
+
+
+class Part(NamedTuple):
+    """A model in a step's folder. `delete` takes that folder."""
+
+    num_to_keep: int | None
+    delete: Callable[[Path], None]
 
 
 def _checksums(folder: Path) -> dict[str, int]:
@@ -89,7 +97,16 @@ def _is_later_run(folder: Path) -> bool:
 class RunCheckpoints:
     """Decides at once where the run starts and saves. `close` lets other runs have its folders."""
 
-    def __init__(self, layout: Layout, root: str, origin: Origin, resume: bool | str, *, saves: bool) -> None:
+    def __init__(
+        self,
+        layout: Layout,
+        root: str,
+        origin: Origin,
+        resume: bool | str,
+        *,
+        saves: bool,
+        has_critic: bool = False,
+    ) -> None:
         """`resume` is whether to go on from the latest checkpoint, or the path of the one to go on from."""
         self._layout, self._saves = layout, saves
         self._root = Path(root).absolute()
@@ -99,6 +116,8 @@ class RunCheckpoints:
         start = self._named(resume) if isinstance(resume, str) else self._latest() if resume else None
         if start:
             self._verify(start)
+        if start and has_critic and not (start.folder / CRITIC).is_dir():
+            raise ConfigError(f"This run has a critic, and {start.folder} holds none. {self._remedy()}")
         continues = bool(start and start.is_resumed and self._is_last_step(start))
         if start and continues:
             self.folder, self._earlier_ids = start.folder.parent, set(start.record.lineage)
@@ -224,12 +243,12 @@ class RunCheckpoints:
 
     @contextmanager
     def saving(
-        self, step: int, num_to_keep: int | None, delete_policy: Callable[[Path], None]
+        self, step: int, num_to_keep: int | None, delete_policy: Callable[[Path], None], *others: Part
     ) -> Iterator[Path]:
-        """The framework fills the step's folder inside this. `delete_policy` takes a step's folder."""
+        """The framework fills the step's folder inside this. The `others` have limits of their own."""
+        parts = [Part(num_to_keep, delete_policy), *others]
 
-        def delete(folder: Path) -> None:
-            delete_policy(folder)
+        def delete_state(folder: Path) -> None:
             for name in (QUEUE_FOLDER, QUEUE_DRAFT):
                 shutil.rmtree(folder / name, ignore_errors=True)
             for name in (*STATE_FILES, StepRecord.file_name):
@@ -239,7 +258,9 @@ class RunCheckpoints:
             parents = [each.parent for each in self.folder.glob(f"global_step_*/.*-{DRAFT_KIND}")]
             for draft in folders.abandoned_drafts(parents, DRAFT_KIND):
                 if not (draft.parent / StepRecord.file_name).exists():
-                    delete(draft.parent)
+                    for part in parts:
+                        part.delete(draft.parent)
+                    delete_state(draft.parent)
             for parent in parents:
                 folders.remove_if_empty(parent)
 
@@ -249,8 +270,14 @@ class RunCheckpoints:
             yield folder
             self._catalogue.new_record(step, checksums=_checksums(folder)).write(folder)
         clear_drafts()
-        for older in self._catalogue.surplus(folder, None if self.rescue.is_saving else num_to_keep):
-            delete(older)
+        limited = [part for part in parts if (part.num_to_keep or 0) > 0 and not self.rescue.is_saving]
+        surpluses = [self._catalogue.surplus(folder, part.num_to_keep) for part in limited]
+        for part, surplus in zip(limited, surpluses, strict=True):
+            for older in surplus:
+                part.delete(older)
+        # The record goes with the policy, unless a later save needs it to find another part.
+        for older in min(surpluses, key=len) if parts[0] in limited else ():
+            delete_state(older)
             folders.remove_if_empty(older)
         self.last_checkpoint, self.rescue.has_unsaved_update = folder, False
 

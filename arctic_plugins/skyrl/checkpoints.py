@@ -11,6 +11,7 @@ from skyrl_gym.envs.registration import registry
 
 from arctic_core import ArcticRLClientConfig, Fact, Origin
 from arctic_plugins.adapter.adaptive_kl import AdaptiveKL
+from arctic_plugins.adapter.critic import CRITIC, critic_of
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
 from arctic_plugins.skyrl.dispatch import UNDER_AN_EXPORT
@@ -52,7 +53,14 @@ def open_run(cfg: Any, dataset: Any, config: ArcticRLClientConfig) -> RunCheckpo
     """Also points `cfg` at the checkpoint and the folders that were chosen."""
     trainer, mode = cfg.trainer, ResumeMode(cfg.trainer.resume_mode)
     resume = str(trainer.resume_path) if mode is ResumeMode.FROM_PATH else mode is ResumeMode.LATEST
-    run = RunCheckpoints(LAYOUT, trainer.ckpt_path, _origin(cfg, dataset, config), resume, saves=True)
+    run = RunCheckpoints(
+        LAYOUT,
+        trainer.ckpt_path,
+        _origin(cfg, dataset, config),
+        resume,
+        saves=True,
+        has_critic=CRITIC in config.models,
+    )
     trainer.ckpt_path = str(run.folder)
     trainer.export_path = str(run.export_folder(trainer.export_path, EXPORTED))
     trainer.resume_path = run.start and str(run.start)
@@ -105,13 +113,15 @@ class CheckpointingTrainer(TrainerHooks):
         if self.global_step == self._resumed_step:  # SkyRL ends with a save, even if it took no step
             return str(self.run_checkpoints.start)
         num_to_keep = self.cfg.trainer.max_ckpts_to_keep
-        with self.run_checkpoints.saving(self.global_step, num_to_keep, self._delete_policy) as folder:
+        with self.run_checkpoints.saving(self.global_step, num_to_keep, self._delete_models) as folder:
             self._kl.save(folder, self.reward_kl_controller)
             return super().save_checkpoints()
 
-    def _delete_policy(self, step_folder: Path) -> None:
-        for folder in (step_folder / "policy" / UNDER_AN_EXPORT, step_folder / "policy"):
-            self._policy.delete(folder)
+    def _delete_models(self, step_folder: Path) -> None:
+        critics = {CRITIC: critic_of(self._policy.client)} if self.has_critic else {}
+        for name, model in {"policy": self._policy, **critics}.items():
+            for folder in (step_folder / name / UNDER_AN_EXPORT, step_folder / name):
+                model.delete(folder)
 
     def load_checkpoints(self) -> Any:
         with self.run_checkpoints.loading():

@@ -1,4 +1,4 @@
-"""Accumulates the gradient of SkyRL's policy loss for one mini-batch."""
+"""Accumulates the gradient of SkyRL's policy loss or value loss for one mini-batch."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -6,16 +6,23 @@ from typing import Any
 
 import torch
 from skyrl.backends.skyrl_train.training_batch import TrainingInputBatch
-from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, compute_approx_kl
+from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry, compute_approx_kl, ppo_critic_loss
 from skyrl.backends.skyrl_train.utils.torch_utils import masked_mean
 from skyrl.backends.skyrl_train.workers import worker_utils
 from torch import Tensor
 
 from arctic_core import Sample
-from arctic_plugins.adapter.policy import Policy, entropy_for_logging
+from arctic_plugins.adapter.policy import Policy, TrainedModel, entropy_for_logging
 from arctic_plugins.skyrl.tensors import response_samples, to_columns
 
 ROW = "arctic_row"
+
+
+def _micro_batches(trainer_config: Any, batch: Any) -> Any:
+    numbered: Any = TrainingInputBatch({**batch, ROW: torch.arange(len(batch))})
+    numbered.metadata = batch.metadata
+    sizes = trainer_config.micro_train_batch_size_per_gpu, trainer_config.max_tokens_per_microbatch
+    return worker_utils.get_microbatch_iterator(numbered, *sizes)
 
 
 class PolicyLoss:
@@ -36,10 +43,13 @@ class PolicyLoss:
             _: Sequence[Sample], logprobs: list[Tensor], entropies: Sequence[Any] = logged_entropies
         ) -> tuple[Tensor, dict[str, float]]:
             losses, metrics = [], defaultdict(list)
-            for part in self._micro_batches(batch):
+            for part in (parts := list(_micro_batches(self._trainer, batch))):
                 rows, width = part[ROW].tolist(), batch["loss_mask"].shape[1]
                 padded = [to_columns([each[row] for row in rows], width) for each in (logprobs, entropies)]
-                loss, values = self._terms(part, padded[0], padded[1], fraction=len(rows) / len(samples))
+                fraction = (
+                    1 / len(parts) if self._trainer.strategy == "megatron" else len(rows) / len(samples)
+                )
+                loss, values = self._terms(part, padded[0], padded[1], fraction)
                 losses.append(loss)
                 for name, value in (values | {"response_length": width}).items():
                     metrics[name].append(value)
@@ -49,12 +59,6 @@ class PolicyLoss:
             torch.default_generator.manual_seed(self._trainer.seed + policy.num_steps)
             bonus = self._regularised and self._algorithm.use_entropy_loss
             return policy.backward(samples, skyrl_loss, temperature, entropy=bonus).metrics
-
-    def _micro_batches(self, batch: Any) -> Any:
-        numbered: Any = TrainingInputBatch({**batch, ROW: torch.arange(len(batch))})
-        numbered.metadata = batch.metadata
-        sizes = self._trainer.micro_train_batch_size_per_gpu, self._trainer.max_tokens_per_microbatch
-        return worker_utils.get_microbatch_iterator(numbered, *sizes)
 
     def _terms(
         self, part: Any, logprobs: Tensor, entropies: Tensor, fraction: float
@@ -83,3 +87,31 @@ class PolicyLoss:
             loss = loss + fraction * algorithm.kl_loss_coef * kl
             metrics["policy_kl"] = kl.item()
         return loss, metrics | {"final_loss": loss.item()}
+
+
+class ValueLoss:
+    """SkyRL's own function on its own micro-batches, weighted as its critic worker weights them."""
+
+    def __init__(self, trainer_config: Any) -> None:
+        self._trainer = trainer_config
+
+    def backward(self, critic: TrainedModel, batch: Any) -> dict[str, float]:
+        parts = list(_micro_batches(self._trainer, batch))
+        is_by_tokens = self._trainer.max_tokens_per_microbatch > 0
+
+        def value_loss(_: Sequence[Sample], rows: list[Tensor]) -> tuple[Tensor, dict[str, float]]:
+            losses, metrics = [], defaultdict(list)
+            padded = to_columns(rows, batch["loss_mask"].shape[1])
+            for part in parts:
+                values, mask = padded[part[ROW]], part["loss_mask"]
+                loss, clipped = ppo_critic_loss(
+                    values, part["values"], part["returns"], self._trainer.algorithm, mask
+                )
+                losses.append(loss * (len(part) / len(batch) if is_by_tokens else 1 / len(parts)))
+                metrics["critic_loss"].append((losses[-1] if is_by_tokens else loss).item())
+                metrics["values_mean"].append(masked_mean(values, mask).item())
+                if clipped is not None:
+                    metrics["values_clipfrac"].append(clipped)
+            return torch.stack(losses).sum(), worker_utils.reduce_metrics(metrics)
+
+        return critic.backward(response_samples(batch), value_loss).metrics

@@ -9,6 +9,7 @@ from skyrl.train.trainer import RayPPOTrainer
 from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, ConfigError
+from arctic_plugins.adapter.critic import CRITIC
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl import settings, upstream
 from arctic_plugins.skyrl.checkpoints import CheckpointingTrainer
@@ -43,13 +44,19 @@ class ArcticTrainer(CheckpointingTrainer):
 
     @property
     def num_optimizer_steps(self) -> int:
+        return self._num_steps(self.cfg.trainer.policy_mini_batch_size)
+
+    def _num_steps(self, mini_batch_size: int) -> int:
         trainer = self.cfg.trainer
-        num_mini_batches = trainer.train_batch_size // trainer.policy_mini_batch_size
+        num_mini_batches = trainer.train_batch_size // mini_batch_size
         return int(self.total_training_steps * num_mini_batches * trainer.update_epochs_per_batch)
 
     def build_models(self, *_: Any) -> None:
         lr_schedule = settings.learning_rate(self.cfg, self.num_optimizer_steps)
         self.dispatch = ArcticDispatch(self.cfg, self._policy, self._reference, lr_schedule)
+        if self.has_critic:
+            num_steps = self._num_steps(self.cfg.trainer.critic_mini_batch_size)
+            self.dispatch.add_critic(settings.learning_rate(self.cfg, num_steps, CRITIC))
         self.ref_model = self._reference if settings.uses_reference(self.cfg) else None
 
     def fwd_logprobs_values_reward(self, training_input: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -64,7 +71,8 @@ class ArcticTrainer(CheckpointingTrainer):
         else:  # a subclass scores rows of its own
             has_logprob = torch.cumsum(batch["attention_mask"], 1) > 1
             mask = has_logprob[:, -data_fwd_pass.metadata["response_length"] :]
-        return self.dispatch.log_probs(model, batch | {"response_mask": mask})
+        batch["response_mask"] = mask
+        return self.dispatch.values(batch) if model == CRITIC else self.dispatch.log_probs(model, batch)
 
 
 class ArcticAsyncTrainer(ArcticTrainer, FullyAsyncRayPPOTrainer):
@@ -92,7 +100,7 @@ class ArcticAsyncTrainer(ArcticTrainer, FullyAsyncRayPPOTrainer):
         self._at_last_step(super().save_models)
 
 
-def on_backend(trainer: Any, policy: Policy, reference: ArcticRLClient) -> Any:
+def mix_in_ours(trainer: Any) -> Any:
     """The same trainer, now also one of ours."""
     name, is_async = type(trainer).__name__, isinstance(trainer, FullyAsyncRayPPOTrainer)
     if not isinstance(trainer, RayPPOTrainer):
@@ -102,7 +110,10 @@ def on_backend(trainer: Any, policy: Policy, reference: ArcticRLClient) -> Any:
             f"trainer.fully_async.enabled=true, but get_trainer returned a {name}. "
             "Derive it from FullyAsyncRayPPOTrainer, or turn that off."
         )
-    mixed: Any = trainer
-    upstream.mix_in(ArcticAsyncTrainer if is_async else ArcticTrainer, mixed, REPLACED)
-    mixed.connect(policy, reference)
-    return mixed
+    upstream.mix_in(ArcticAsyncTrainer if is_async else ArcticTrainer, trainer, REPLACED)
+    return trainer
+
+
+def on_backend(trainer: Any, policy: Policy, reference: ArcticRLClient) -> Any:
+    mix_in_ours(trainer).connect(policy, reference)
+    return trainer

@@ -86,9 +86,9 @@ class AsyncTrainer(upstream.AsyncTrainerHooks, ArcticTrainer):
         self._submitted_since_update.update(batch["uid"])
         return submit(batch)
 
-    def update_actor(self, update: Callable[[], Any]) -> Any:
+    def update_model(self, update: Callable[[], Any], *, ends_batch: bool) -> Any:
         self._submitted_since_update.clear()
-        return super().update_actor(update)
+        return super().update_model(update, ends_batch=ends_batch)
 
     def save_checkpoint(self, save: Callable[[], None]) -> None:
         if self.run_checkpoints.rescue.is_saving:

@@ -8,8 +8,9 @@ from omegaconf import DictConfig, OmegaConf
 
 from arctic_core import ConfigError, Fact, Origin
 from arctic_plugins.adapter.adaptive_kl import AdaptiveKL
-from arctic_plugins.adapter.policy import Policy
-from arctic_plugins.adapter.run_checkpoints import Layout, RunCheckpoints
+from arctic_plugins.adapter.critic import CRITIC, critic_of
+from arctic_plugins.adapter.policy import Policy, TrainedModel
+from arctic_plugins.adapter.run_checkpoints import Layout, Part, RunCheckpoints
 from arctic_plugins.tasks import run_origin
 from arctic_plugins.verl.learner import delete_saved
 from arctic_plugins.verl.placement import PlacingTrainer
@@ -61,6 +62,7 @@ class CheckpointingTrainer(PlacingTrainer):
             _origin(self.config, self.train_dataset),
             modes[trainer.resume_mode],
             saves=trainer.save_freq > 0 and not trainer.get("val_only"),
+            has_critic=self.use_critic,
         )
         self._kl = AdaptiveKL(self.config.algorithm, run.start)
         trainer.default_local_dir = str(run.folder)
@@ -68,9 +70,9 @@ class CheckpointingTrainer(PlacingTrainer):
         trainer.resume_from_path = run.start and str(run.start)
         super().before_workers_start()
 
-    def update_actor(self, update: Callable[[], Any]) -> Any:
+    def update_model(self, update: Callable[[], Any], *, ends_batch: bool) -> Any:
         ends_step = getattr(self, "local_trigger_step", 0) == getattr(self, "parameter_sync_step", 1) - 1
-        loader = self.train_dataloader if ends_step else None
+        loader = self.train_dataloader if ends_batch and ends_step else None
         with self.run_checkpoints.rescue.updating(self.global_steps, loader, self.kl_ctrl_in_reward):
             return update()
 
@@ -84,10 +86,16 @@ class CheckpointingTrainer(PlacingTrainer):
             self.run_checkpoints.rescue.save(self.backend.client, save_as)
 
     def save_checkpoint(self, save: Callable[[], None]) -> None:
-        trainer, policy = self.config.trainer, Policy(self.backend.client)
-        num_to_keep = 1 if trainer.get("remove_previous_ckpt_in_save") else trainer.max_actor_ckpt_to_keep
+        trainer, client = self.config.trainer, self.backend.client
+
+        def part(role: str, model: TrainedModel) -> Part:
+            limit = 1 if trainer.get("remove_previous_ckpt_in_save") else trainer[f"max_{role}_ckpt_to_keep"]
+            return Part(limit, lambda older: delete_saved(model, older / role))
+
+        critics = [part(CRITIC, critic_of(client))] if self.use_critic else []
+        actor = part("actor", Policy(client))
         with self.run_checkpoints.saving(
-            self.global_steps, num_to_keep, lambda older: delete_saved(policy, older / "actor")
+            self.global_steps, actor.num_to_keep, actor.delete, *critics
         ) as folder:
             self._kl.save(folder, self.kl_ctrl_in_reward)
             save()

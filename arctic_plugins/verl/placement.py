@@ -7,16 +7,17 @@ import ray
 from omegaconf import DictConfig, OmegaConf
 from verl.single_controller.ray import RayResourcePool, ResourcePoolManager
 from verl.trainer.ppo import v1
+from verl.trainer.ppo.utils import Role as VerlRole
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from arctic_core import ConfigError, Role
+from arctic_core import ConfigError
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
 from arctic_plugins.verl.settings import NAME, PLACEMENT, check_supported
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
-from arctic_plugins.verl.worker import ArcticWorker
+from arctic_plugins.verl.worker import ArcticWorker, CriticWorker
 
 
 def _fit_placement(config: DictConfig) -> None:
@@ -68,22 +69,33 @@ class PlacingTrainer(TrainerHooks, _Base):
         super().__init__(config)
 
     def before_workers_start(self) -> None:
+        has_critic = self.role_worker_mapping.pop(VerlRole.Critic, None)
         # Under LoRA, verl's remote-backend trainer leaves its GPU worker in one role, and ours in the last.
         worker = list(self.role_worker_mapping.values())[-1] if self.backend else self._start_backend()
         pools = self.resource_pool_manager
         self.role_worker_mapping = dict.fromkeys(pools.mapping.keys() & self.role_worker_mapping, worker)
+        if has_critic:
+            self.role_worker_mapping[VerlRole.Critic] = self._attached(CriticWorker)
         self.resource_pool_manager = _ForwarderPools(pools.resource_pool_spec, pools.mapping)
-        self.resource_pool_manager.num_gpus = sum(map(self.backend.client.config.num_workers, Role))
+        jobs = self.backend.client.config.jobs
+        self.resource_pool_manager.num_gpus = sum(job.num_gpus for job in jobs.values())
 
     def _start_backend(self) -> Any:
         """Released verl has no trainer that does so. Returns the forwarder's actor class."""
         self.backend = ArcticBackend.from_config(self.config)
-        attachment = {"main_config": self.config, "backend_handle": self.backend.reconnect_handle()}
+        attached_replica: Any = partial(ArcticReplica, **self._attachment())
+        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
+        return self._attached(ArcticWorker)
 
-        class AttachedWorker(ArcticWorker):
+    def _attachment(self) -> dict[str, Any]:
+        return {"main_config": self.config, "backend_handle": self.backend.reconnect_handle()}
+
+    def _attached(self, forwarder: Any) -> Any:
+        """An actor class that takes verl's arguments for its own worker."""
+        attachment = self._attachment()
+
+        class AttachedWorker(forwarder):
             def __init__(self, **keywords: Any) -> None:
                 super().__init__(**keywords, **attachment)
 
-        attached_replica: Any = partial(ArcticReplica, **attachment)
-        RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
         return ray.remote(AttachedWorker)

@@ -31,8 +31,8 @@ FIGURES = {
 }
 PHASES = {
     "sampling": ("gen",),
-    "scoring": ("old_log_prob", "ref"),
-    "training": ("update_actor",),
+    "scoring": ("old_log_prob", "ref", "values"),
+    "training": ("update_actor", "update_critic"),
     "sync": ("update_weights",),
     "saving": ("save_checkpoint",),
     "validation": ("testing",),

@@ -52,8 +52,13 @@ class TrainerHooks(_Mixin):
     def _compute_advantage(self, batch: Any, metrics: dict[str, Any]) -> Any:
         return self.compute_advantage(super()._compute_advantage, batch, metrics)
 
+    def _update_critic(self, *arguments: Any, **keywords: Any) -> Any:
+        is_warming_up = self.global_steps < self.config.trainer.critic_warmup  # no actor's update follows
+        update = partial(super()._update_critic, *arguments, **keywords)
+        return self.update_model(update, ends_batch=is_warming_up)
+
     def _update_actor(self, *arguments: Any, **keywords: Any) -> Any:
-        return self.update_actor(partial(super()._update_actor, *arguments, **keywords))
+        return self.update_model(partial(super()._update_actor, *arguments, **keywords), ends_batch=True)
 
     def _save_checkpoint(self) -> None:
         self.save_checkpoint(super()._save_checkpoint)

@@ -1,4 +1,4 @@
-"""The forwarder: it replaces verl's GPU worker, holds no model, and passes each call to the backend."""
+"""The forwarders: they replace verl's GPU workers, hold no model, and pass each call to the backend."""
 
 import asyncio
 from typing import Any
@@ -13,6 +13,7 @@ from verl.utils.import_utils import import_external_libs
 from arctic_plugins.verl import upstream
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.backend import ArcticBackend
+from arctic_plugins.verl.critic import Critic, ValueLoss
 from arctic_plugins.verl.settings import actor_config
 from arctic_plugins.verl.tensors import in_repeatable_order
 
@@ -74,3 +75,45 @@ class ArcticWorker(Worker):
         self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
     ) -> None:
         self._actor.load(local_path)
+
+
+class CriticWorker(Worker):
+    """In place of the critic's `TrainingWorker`. verl puts it in the same process as the actor's."""
+
+    def __init__(self, main_config: DictConfig, backend_handle: dict[str, Any], **_: Any) -> None:
+        super().__init__()
+        backend = ArcticBackend.from_config(main_config, handle=backend_handle)
+        self._critic = Critic(main_config.critic, backend.client)
+        upstream.register_as_only_rank(self, "train")
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    def reset(self) -> None:
+        """verl calls this once, to load the model, which the backend has done."""
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL, blocking=False)
+    def set_loss_fn(self, loss_fn: ValueLoss) -> None:
+        self._loss = loss_fn
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
+    def infer_batch(self, data: TensorDict) -> TensorDict:
+        return self._critic.values(data)
+
+    @register(dispatch_mode=make_nd_compute_dataproto_dispatch_fn(mesh_name="train"), blocking=False)
+    def train_mini_batch(self, data: TensorDict) -> TensorDict:
+        return self._critic.train(in_repeatable_order(data), self._loss)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def save_checkpoint(
+        self,
+        local_path: str,
+        hdfs_path: str | None = None,
+        global_step: int = 0,
+        max_ckpt_to_keep: int | None = None,
+    ) -> None:
+        self._critic.save(local_path)
+
+    @register(dispatch_mode=Dispatch.ONE_TO_ALL)
+    def load_checkpoint(
+        self, local_path: str, hdfs_path: str | None = None, del_local_after_load: bool = False
+    ) -> None:
+        self._critic.load(local_path)

@@ -16,6 +16,7 @@ UPSTREAM = {"verl": ("verl", "transfer_queue"), "skyrl": ("skyrl", "skyrl_gym")}
 # Our classes that take the place of theirs without inheriting from them.
 STAND_INS = {
     "ArcticWorker": "verl.workers.engine_workers:ActorRolloutRefWorker",
+    "CriticWorker": "verl.workers.engine_workers:TrainingWorker",
     "ArcticDispatch": "skyrl.backends.skyrl_train.workers.worker_dispatch:WorkerDispatch",
 }
 # Reached through objects, which no scan of the source can follow.
