@@ -1,6 +1,7 @@
 """What the built-in adapters need of the core besides its top-level names. A user's program needs none."""
 
 from arctic_core.api.jobs import scoring_features
+from arctic_core.api.model_files import read_text_config
 from arctic_core.api.plan import describe_plan
 from arctic_core.api.row_keys import row_key
 from arctic_core.cli.recipes import read_overrides
@@ -25,6 +26,7 @@ __all__ = [
     "existing_ray_address",
     "gpus_at_hand",
     "read_overrides",
+    "read_text_config",
     "report_activity",
     "report_config",
     "report_notice",

@@ -46,6 +46,7 @@ class OptimizerConfig(Settings):
     betas: tuple[Beta, Beta] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
+    decay_vectors: bool = True
     max_grad_norm: PositiveFloat | None = 1.0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     warmup_steps: NonNegativeInt = 0
@@ -78,7 +79,8 @@ class LoraConfig(Settings):
     alpha: PositiveInt = 16
     target_modules: str | Annotated[tuple[str, ...], Field(min_length=1)] = "all-linear"
     exclude_modules: str | tuple[str, ...] | None = None
-    init: Literal["kaiming", "gaussian"] = "kaiming"
+    init: Literal["kaiming", "gaussian", "xavier"] = "kaiming"
+    fused: bool = False
     adapter_path: PathText | None = None
 
 

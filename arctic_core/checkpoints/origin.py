@@ -67,7 +67,7 @@ def _adapter_settings(lora: LoraConfig | None) -> dict[str, str]:
     """Without `init`, since a load replaces what that gave."""
     if lora is None:
         return {"rank": "0"}
-    values = lora.model_dump(include={"rank", "alpha", "target_modules", "exclude_modules"})
+    values = lora.model_dump(include={"rank", "alpha", "target_modules", "exclude_modules", "fused"})
     if lora.adapter_path:  # its own config then says which layers it adapts
         found = fingerprint(lora.adapter_path, ADAPTER_CONFIG)
         values = {"rank": lora.rank, "alpha": lora.alpha}

@@ -37,14 +37,23 @@ class AdamW:
     @torch.no_grad()
     def step(self, state: State, staging: Tensor | None, settings: OptimizerConfig, rate: float) -> None:
         self.state |= state
-        for weights, (averages, squares) in self._on_device(list(state), staging):
+        decayed = [each for each in state if settings.decay_vectors or each.ndim > 1]
+        spared = [each for each in state if not (settings.decay_vectors or each.ndim > 1)]
+        for group, own in ((decayed, settings), (spared, settings.replace(weight_decay=0))):
+            if group:
+                self._update(group, staging, own, rate)
+
+    def _update(
+        self, group: Sequence[Tensor], staging: Tensor | None, settings: OptimizerConfig, rate: float
+    ) -> None:
+        for weights, (averages, squares) in self._on_device(group, staging):
             adamw(
                 [self._local(each) for each in weights],
                 [self._local(each.grad) for each in weights if each.grad is not None],
                 averages,
                 squares,
                 [],
-                [state[each]["step"] for each in weights],
+                [self.state[each]["step"] for each in weights],
                 fused=True,
                 amsgrad=False,
                 maximize=False,

@@ -20,6 +20,7 @@ from arctic_core.engine.checkpoint.store import CheckpointStore, SavedCheckpoint
 from arctic_core.engine.devices import free_memory, working_memory
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loaded_model import dtype_name, total_norm
+from arctic_core.engine.loading.fused_lora import share_gradients
 from arctic_core.engine.loading.lora import adapter_off
 from arctic_core.engine.memory.activation_checkpointing import ActivationCheckpointing
 from arctic_core.engine.memory.activation_reuse import ActivationCache
@@ -173,7 +174,9 @@ class Trainer(Scorer):
         gradients = {name: each.grad for name, each in trained.items()}
         state = self._optimizer.state_for(trained.values())
         staging, scratch = self._optimizer.staging(state), self._shared.scratch()
-        own_norm = total_norm(piece.rows for piece in self.shards.pieces(gradients))
+        is_fused = self.config.lora and self.config.lora.fused
+        distinct = share_gradients(gradients, self.shards.local) if is_fused else gradients
+        own_norm = total_norm(piece.rows for piece in self.shards.pieces(distinct))
         norm = math.hypot(*self.shards.all_gather_scalar(own_norm))
         if skipped := not math.isfinite(norm):
             self.discard_gradients()

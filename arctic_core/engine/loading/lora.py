@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from arctic_core.api.config import ArcticRLClientConfig, LoraConfig
-from arctic_core.engine.loading import pretrained
+from arctic_core.engine.loading import fused_lora, pretrained
 from arctic_core.engine.loading.text_part import share_text_layers
 from arctic_core.errors import ConfigError
 
@@ -146,6 +146,12 @@ def _new_adapter(module: Any, lora: LoraConfig, experts: set[str]) -> Any:
     except (ValueError, OSError, RuntimeError) as error:
         raise ConfigError(f"Cannot add the LoRA adapter: {error!s:.500}") from error
     _unwrap_broken_routers(wrapper)
+    if lora.init == "xavier":
+        for name, weight in module.named_parameters():
+            if ".lora_A." in name:  # stacked experts' matrices have `rank` rows each
+                nn.init.normal_(weight, std=(2 / (weight.shape[1] + lora.rank)) ** 0.5)
+    if lora.fused:
+        fused_lora.start_equal(module)
     adapted = _adapted(module)
     # peft is content if any one name matches.
     if unmatched := [

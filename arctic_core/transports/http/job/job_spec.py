@@ -73,8 +73,10 @@ def refuse_engine_settings(config: ArcticRLClientConfig) -> None:
         "offload_optimizer": config.offload_optimizer,
     }
     given = [f"{key}={getattr(config, key)!r}" for key, is_set in settings.items() if is_set]
+    if config.optimizer.weight_decay and not config.optimizer.decay_vectors:
+        given.append("optimizer.decay_vectors=False")
     if config.lora:
-        unusual = config.lora.model_dump(include={"exclude_modules", "init"}, exclude_defaults=True)
+        unusual = config.lora.model_dump(include={"exclude_modules", "init", "fused"}, exclude_defaults=True)
         given += [f"lora.{key}={value!r}" for key, value in unusual.items()]
     if given:
         raise ConfigError(
