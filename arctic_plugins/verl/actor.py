@@ -9,23 +9,13 @@ from omegaconf import DictConfig
 from tensordict import TensorDict
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.torch_functional import get_constant_schedule_with_warmup, get_cosine_schedule_with_warmup
 
 from arctic_core import ArcticRLClient, Feature
-from arctic_plugins.adapter.policy import Policy, entropy_for_logging, rate_by_step
+from arctic_plugins.adapter.policy import Policy, entropy_for_logging
+from arctic_plugins.verl import optimizers
 from arctic_plugins.verl.learner import Learner, delete_saved
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
-
-
-def _schedule(optim: Any) -> Callable[[int], float]:
-    """verl's own schedule, which advances once per batch and not per mini-batch."""
-    total, warmup = optim.total_training_steps, optim.lr_warmup_steps or 0
-    warmup = warmup if warmup > 0 else int(optim.lr_warmup_steps_ratio * total)
-    if optim.lr_scheduler_type == "cosine":
-        shape = {key: optim[key] for key in ("min_lr_ratio", "num_cycles", "zero_indexed_step")}
-        return rate_by_step(optim.lr, get_cosine_schedule_with_warmup, warmup, total, **shape)
-    return rate_by_step(optim.lr, get_constant_schedule_with_warmup, warmup)
 
 
 class Actor:
@@ -35,7 +25,9 @@ class Actor:
         self._client = client
         self._policy = Policy(client, merge_lora=merge_lora)
         self._loss = ActorLoss(self._config)
-        self._learner = Learner(self._policy, self._config.checkpoint, _schedule(self._config.optim))
+        self._learner = Learner(
+            self._policy, self._config.checkpoint, optimizers.schedule(self._config.optim)
+        )
         self._saved: list[Path] = []
         self._num_to_keep: int | None = None
 

@@ -8,6 +8,7 @@ from typing import Any, Self
 from omegaconf import DictConfig
 
 from arctic_core import ArcticRLClient, UnsupportedError, create_arctic_rl_client
+from arctic_plugins.adapter.placement import announce
 from arctic_plugins.verl import modes
 from arctic_plugins.verl.settings import client_config
 from arctic_plugins.verl.upstream import has_remote_backend
@@ -23,7 +24,10 @@ class ArcticBackend(_Contract):
 
     @classmethod
     def from_config(cls, main_config: DictConfig, *, handle: dict[str, Any] | None = None) -> Self:
-        config = client_config(main_config) if handle is None else handle["config"]
+        if handle is None:
+            announce(config := client_config(main_config))
+        else:
+            config = handle["config"]
         try:
             return cls(create_arctic_rl_client(config))
         except UnsupportedError as error:

@@ -28,7 +28,7 @@ LAYOUT = Layout(
 def _reward_fact(config: DictConfig) -> Fact:
     function, manager = config.reward.custom_reward_function, config.reward.reward_manager
     if not task_of(config.data).is_scored_elsewhere:
-        fact = run_origin.task_reward_fact(config.task.get("reward"))
+        fact = run_origin.task_reward_fact(config.get("task", {}).get("reward"))
     else:
         fact = run_origin.code_fact(function.path, function.name if function.path else "verl's own scorer")
     options = [function.get("reward_kwargs"), config.reward.get("reward_kwargs")]

@@ -13,7 +13,7 @@ from verl.utils.metric import Metric
 
 from arctic_core import ArcticRLClient, Sample
 from arctic_plugins.adapter.critic import critic_of
-from arctic_plugins.verl.actor import _schedule
+from arctic_plugins.verl import optimizers
 from arctic_plugins.verl.learner import Learner
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 
@@ -25,7 +25,7 @@ class Critic(Learner):
     def __init__(self, config: DictConfig, client: ArcticRLClient) -> None:
         """`config` is verl's `critic`, once verl knows the number of training steps."""
         checkpoint, optim = map(omega_conf_to_dataclass, (config.checkpoint, config.optim))
-        super().__init__(critic_of(client), checkpoint, _schedule(optim))
+        super().__init__(critic_of(client), checkpoint, optimizers.schedule(optim))
 
     def values(self, data: TensorDict) -> TensorDict:
         scored = self.model.score(response_samples(data))

@@ -1,21 +1,17 @@
 """Tells `arctic-rl run` how to launch verl. Only `client_config` imports verl."""
 
-import difflib
 import json
 import re
 import sys
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from arctic_core import ArcticRLClientConfig, ConfigError, Framework, hookimpl
-from arctic_plugins.adapter.dotted_keys import check_task_is_used, flatten, recipe_values, with_task_text
-from arctic_plugins.verl import upstream
+from arctic_plugins.adapter.dotted_keys import check_task_is_used, recipe_values, with_task_text
+from arctic_plugins.verl import commands, entry_points, keys
 
 SOURCE_KEYS = ("data.train_files", "data.val_files")
 
@@ -28,16 +24,17 @@ def arctic_rl_frameworks() -> list[Framework]:
             Path(str(files("arctic_recipes") / "verl")),
             command,
             client_config=client_config,
-            explain=explain,
-            fresh=["trainer.resume_mode=disable"],
+            explain=keys.explain,
+            fresh=entry_points.FRESH,
+            entry_points=[entry_points.PPO, entry_points.REFUSED],
         )
     ]
 
 
 def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     """Settings become overrides rather than a config file, because Hydra checks only overrides' keys."""
-    defaults = _defaults()
-    replaced = {override.partition("=")[0].lstrip("+~") for override in overrides}
+    defaults = keys.verl_defaults()
+    replaced = set(map(keys.key_of, overrides))
     own = [
         f"{key}={_typed(key, value, defaults[key]) if key in defaults else _literal(value)}"
         for key, value in recipe_values(settings).items()
@@ -45,50 +42,11 @@ def command(settings: Mapping[str, Any], overrides: Sequence[str]) -> list[str]:
     ]
     arguments = [*own, *map(_with_quoted_source, with_task_text(settings, overrides, _literal))]
     check_task_is_used(arguments, *SOURCE_KEYS, "data.custom_cls.path")
-    return [sys.executable, "-m", "verl.trainer.main_ppo", "--config-name", "arctic_ppo", *arguments]
+    return [sys.executable, "-m", entry_points.MAIN, "--config-name", commands.OUR_CONFIG, *arguments]
 
 
 def client_config(settings: Mapping[str, Any], overrides: Sequence[str]) -> ArcticRLClientConfig:
-    arguments = command(settings, overrides)[5:]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # of every training engine that is not installed
-        from hydra import compose, initialize_config_module
-        from hydra.errors import HydraException
-
-        from arctic_plugins.verl import settings as verl_settings
-        from arctic_plugins.verl.task import check_task
-    try:
-        with initialize_config_module("verl.trainer.config", version_base=None):
-            config = compose("arctic_ppo", arguments)
-    except HydraException as error:
-        raise ConfigError(explain(str(error))) from error
-    check_task(config)
-    return verl_settings.client_config(config)
-
-
-def explain(failure: str) -> str:
-    if re.search(r"override_grammar|Ambiguous value for argument", failure):
-        return f"{failure}\nHydra needs quotes around such a value, as in \"key='my file (1).csv'\"."
-    if not (found := re.search(r"Could not override '([^']+)'", failure)):
-        return failure
-    if found[1].partition(".")[0] == "async_training":
-        from arctic_plugins.verl import modes  # which needs OmegaConf
-
-        return f"{found[1]} is for a trainer of verl.experimental. Instead, {modes.EXPERIMENTAL_REMEDY}."
-    known = list(_defaults())
-    for file, prefix in (("arctic_block.yaml", "remote_backend."), ("arctic_defaults.yaml", "")):
-        own = yaml.safe_load((Path(__file__).parent / "config" / "common" / file).read_bytes())
-        known += [key for key, _ in flatten(own, prefix)]
-    close = difflib.get_close_matches(found[1].lower(), known, n=1, cutoff=0.8)
-    remedy = f"Did you mean {close[0]!r}?" if close else "To add a key of your own, put + before it."
-    return f"verl has no key {found[1]!r}. {remedy}"
-
-
-@cache
-def _defaults() -> dict[str, Any]:
-    if (folder := upstream.verl_folder()) is None:
-        raise ConfigError("verl is not installed. Install arctic-plugins[verl].")
-    return dict(flatten(yaml.safe_load((folder / upstream.DEFAULTS_FILE).read_bytes())))
+    return entry_points.check_ppo(command(settings, overrides)[3:], config_only=False)
 
 
 @cache
@@ -98,7 +56,7 @@ def _textual_keys() -> dict[str, bool]:
         key: bool(re.search(r"(name|path|dir|files?)$", key))
         if default is None
         else isinstance(default, str) and not re.fullmatch(r"\$\{.*|[\d.e-]+", default)
-        for key, default in _defaults().items()
+        for key, default in keys.verl_defaults().items()
     }
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
+from arctic_core import ConfigError
 from arctic_plugins.adapter import remote_backend
 
 SYNC = "sync"
@@ -37,6 +38,12 @@ def trainer_mode(config: DictConfig) -> str:
     if written != "remote_backend":
         remote_backend.refuse([f"{KEY}={written} (use {', '.join((SYNC, *ASYNC_MODES))})"])
     return SYNC
+
+
+def check_is_v1(config: DictConfig) -> None:
+    unresolved: Any = OmegaConf.to_container(config.trainer)  # ours is the resolver that checks the settings
+    if not unresolved["use_v1"]:
+        raise ConfigError("The Arctic backend needs verl's V1 trainer. Leave trainer.use_v1 out.")
 
 
 def names_verls_trainer(config: DictConfig) -> bool:

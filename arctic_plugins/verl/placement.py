@@ -4,27 +4,25 @@ from functools import partial
 from typing import Any
 
 import ray
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import DictConfig
 from verl.single_controller.ray import RayResourcePool, ResourcePoolManager
 from verl.trainer.ppo import v1
 from verl.trainer.ppo.utils import Role as VerlRole
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from arctic_core import ConfigError
-from arctic_plugins.adapter.notices import notify
+from arctic_plugins.verl import gpus
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
-from arctic_plugins.verl.settings import NAME, PLACEMENT, check_supported
+from arctic_plugins.verl.selection import NAME
+from arctic_plugins.verl.settings import check_supported
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
 from arctic_plugins.verl.worker import ArcticWorker, CriticWorker
 
 
 def _fit_placement(config: DictConfig) -> None:
-    for key, value in PLACEMENT.items():
-        if (given := OmegaConf.select(config, key)) != value:
-            notify(f"{key}={given} has no effect: remote_backend places the models.")
-            OmegaConf.update(config, key, value)
+    gpus.leave_one_forwarder(config)
     needed = config.transfer_queue.backend.SimpleStorage.num_data_storage_units + RAY_CPUS_BESIDE_STORAGE
     if (found := ray.cluster_resources().get("CPU", 0)) < needed:
         raise ConfigError(

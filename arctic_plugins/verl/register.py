@@ -4,7 +4,6 @@ verl loads this in every process and hides its errors, so it only makes our conf
 work is imported by the resolvers, when a run selects us, and where errors do reach the user.
 """
 
-import os
 import sys
 from pathlib import Path
 from typing import Any
@@ -38,41 +37,24 @@ def accept_old_command() -> None:
 
 
 def _checked(_root_: Any) -> bool:
-    from omegaconf import OmegaConf
+    import ray
+    from hydra.core.hydra_config import HydraConfig
 
-    from arctic_core.adapter_kit import RUN_FOLDER_VARIABLE
-    from arctic_plugins.verl.settings import check_supported
+    from arctic_plugins.verl import modalities, selection, settings
 
-    check_supported(_root_)
-    _select_our_trainer(_root_)
-    # A running cluster's workers do not inherit it, and verl does not resolve this part of its config.
-    if folder := os.environ.get(RUN_FOLDER_VARIABLE):
-        key = f"ray_kwargs.ray_init.runtime_env.env_vars.{RUN_FOLDER_VARIABLE}"
-        OmegaConf.update(_root_, key, folder, force_add=True)
+    settings.check_supported(_root_)
+    if not ray.is_initialized():
+        modalities.check_data(_root_)
+        if not HydraConfig.initialized():  # a program that composes its own config runs no callback
+            selection.fit_helpers(_root_)
+    selection.select(_root_)
     return True
 
 
-def _select_our_trainer(config: Any) -> None:
-    """A mode that the user names would otherwise start verl's own trainer, on its own engines."""
-    import ray
-    from omegaconf import OmegaConf
-
-    from arctic_core import ConfigError
-    from arctic_plugins.verl import modes
-
-    if modes.names_verls_trainer(config):
-        ours = modes.resolver_for(modes.trainer_mode(config))
-        if ray.is_initialized() and ray.get_runtime_context().get_actor_id():
-            raise ConfigError(f"verl has chosen its own trainer already. Set {modes.KEY} to '{ours}'.")
-        OmegaConf.update(config, modes.KEY, ours)
-
-
 def _trainer_mode(mode: str, *, _root_: Any) -> str:
-    from arctic_core import ConfigError
     from arctic_plugins.verl import async_trainer, modes, trainer  # noqa: F401 (they register the trainers)
 
-    if not _root_.trainer.use_v1:
-        raise ConfigError("The Arctic backend needs verl's V1 trainer. Leave trainer.use_v1 out.")
+    modes.check_is_v1(_root_)
     return modes.registered_name(mode)
 
 

@@ -5,20 +5,16 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 from verl.trainer.ppo.utils import need_critic, need_reference_policy
-from verl.utils.config import omega_conf_to_dataclass
 
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.verl import modes, old_keys, upstream
+from arctic_plugins.verl import gpus, modes, old_keys, upstream
+from arctic_plugins.verl.engines import Engine
+from arctic_plugins.verl.selection import NAME, ROLLOUT_NAME, SAMPLERS
 
-NAME = "arctic"
 TOKEN_BASELINES = ("optimal_token_baseline", "tir_optimal_token_baseline")
-# verl's FSDP engine takes its precision from these. It never reads fsdp_config.dtype.
-ACTOR_PRECISION = "actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype"
-REF_PRECISION = "actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype"
-# verl's own samplers. Any other name is a user's, which the backend's would silently replace.
-SAMPLERS = ("vllm", "sglang", "trtllm", "hf", NAME)
+ACTOR, REF, MODEL = (f"actor_rollout_ref.{part}" for part in ("actor", "ref", "model"))
 # SGLang's and TensorRT-LLM's arguments that change what is sampled.
 OTHER_SAMPLERS_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "json_model_override_args": ("{}",),
@@ -26,25 +22,12 @@ OTHER_SAMPLERS_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "quant_config": (),
 }
 HYBRID_SWITCH = "trainer.v1.separate_async.hybrid_rollout.enable_switch"
-ADAMW_OVERRIDES = {"eps", "fused", "foreach"}
 
 # Keys that would change the result, each with the values that we can honour. A missing key is fine.
 SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.actor.checkpoint.async_save": (False,),
-    "actor_rollout_ref.actor.fsdp_config.forward_only": (False,),
-    ACTOR_PRECISION: remote_backend.PRECISIONS,
-    REF_PRECISION: remote_backend.PRECISIONS,
-    "actor_rollout_ref.actor.fsdp_config.qat.enable": (False,),
-    "actor_rollout_ref.actor.optim.optimizer": ("AdamW",),
-    "actor_rollout_ref.actor.optim.optimizer_impl": ("torch.optim",),
     "actor_rollout_ref.actor.qat.enable": (False,),
-    "actor_rollout_ref.actor.strategy": ("fsdp", "fsdp2"),
-    "actor_rollout_ref.model.hf_config_path": (),
-    "actor_rollout_ref.model.lora.rank": (0,),
     "actor_rollout_ref.model.model_type": ("language_model",),
-    "actor_rollout_ref.model.mtp.enable": (False,),
-    "actor_rollout_ref.model.target_parameters": (),
-    "actor_rollout_ref.ref.fsdp_config.qat.enable": (False,),
     "actor_rollout_ref.ref.model": (),
     "actor_rollout_ref.rollout.disaggregation.enabled": (False,),
     "actor_rollout_ref.rollout.dtype": ("bfloat16", "float32"),
@@ -58,23 +41,9 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "reward.reward_model.enable_resource_pool": (False,),
     "trainer.default_hdfs_dir": (),
 }
-# Keys that look as if they changed the result, with their defaults. verl ignores all but model_dtype too.
+# Keys that look as if they changed the result, with their defaults. verl ignores them too.
 NO_EFFECT = {
-    "actor_rollout_ref.actor.fsdp_config.dtype": "bfloat16",
-    "actor_rollout_ref.actor.fsdp_config.model_dtype": "fp32",
     "actor_rollout_ref.actor.grad_clip": 1.0,
-    "actor_rollout_ref.model.lora.adapter_path": None,
-    "actor_rollout_ref.model.lora.alpha": 32,
-    "actor_rollout_ref.model.lora.dropout": 0,
-    "actor_rollout_ref.model.lora.dropout_position": "pre",
-    "actor_rollout_ref.model.lora.dtype": None,
-    "actor_rollout_ref.model.lora.exclude_modules": [],
-    "actor_rollout_ref.model.lora.lora_A_init_method": "xavier",
-    "actor_rollout_ref.model.lora.lora_B_init_method": "zero",
-    "actor_rollout_ref.model.lora.target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
-    "actor_rollout_ref.model.lora.type": "lora",
-    "actor_rollout_ref.ref.fsdp_config.dtype": "bfloat16",
-    "actor_rollout_ref.ref.fsdp_config.model_dtype": "fp32",
     "actor_rollout_ref.rollout.agent.custom_async_server.path": None,
     "actor_rollout_ref.rollout.checkpoint_manager_class": None,
     "actor_rollout_ref.rollout.do_sample": True,
@@ -93,33 +62,27 @@ VLLM_DEFAULTS = {
     "max_num_batched_tokens": 8192,
 }
 
-# verl would use these to place its own engines. Here it runs one forwarder and one rollout server.
-PLACEMENT = {
-    "trainer.nnodes": 1,
-    "trainer.n_gpus_per_node": 1,
-    "actor_rollout_ref.rollout.name": NAME,
-    "actor_rollout_ref.rollout.n_gpus_per_node": 1,
-    "actor_rollout_ref.rollout.tensor_model_parallel_size": 1,
-    "actor_rollout_ref.rollout.data_parallel_size": 1,
-    "actor_rollout_ref.rollout.expert_parallel_size": 1,
-    "actor_rollout_ref.rollout.pipeline_model_parallel_size": 1,
-}
+
+def _engines(config: DictConfig) -> list[Engine]:
+    """The actor's, and those of the other models that the run has."""
+    engines = [Engine.of_role(config, ACTOR, MODEL)]
+    if need_reference_policy(config):
+        engines.append(Engine.of_role(config, REF, MODEL, trained=False))
+    return engines
 
 
 def check_supported(config: DictConfig) -> None:
+    modes.check_is_v1(config)
     if sections := [name for name in modes.EXPERIMENTAL_SECTIONS if name in config]:
         cause = f"the trainers of verl.experimental, with their {' and '.join(sections)} keys"
         remote_backend.refuse([f"{cause} ({modes.EXPERIMENTAL_REMEDY})"])
     problems = remote_backend.unsupported(SUPPORTED, partial(OmegaConf.select, config))
+    problems += [problem for engine in _engines(config) for problem in engine.problems()]
     problems += _algorithm_problems(config)
     if modes.trainer_mode(config) != modes.SYNC:
         problems += _async_problems(config)
-    if (name := OmegaConf.select(config, "actor_rollout_ref.rollout.name", default=NAME)) not in SAMPLERS:
-        problems.append(f"actor_rollout_ref.rollout.name={name} (use {NAME}: the backend does the sampling)")
-    if changed := sorted(set(config.actor_rollout_ref.model.override_config) - {"attn_implementation"}):
-        problems.append(
-            f"actor_rollout_ref.model.override_config with {changed} (edit the model's config.json)"
-        )
+    if (name := OmegaConf.select(config, ROLLOUT_NAME, default=NAME)) not in SAMPLERS:
+        problems.append(f"{ROLLOUT_NAME}={name} (use {NAME}: the backend does the sampling)")
     if need_critic(config):
         problems.append(
             f"a critic, from algorithm.adv_estimator={config.algorithm.adv_estimator} or critic.enable "
@@ -127,11 +90,6 @@ def check_supported(config: DictConfig) -> None:
         )
     if config.actor_rollout_ref.rollout.temperature <= 0:
         problems.append("actor_rollout_ref.rollout.temperature=0 in training (use a value above 0)")
-    overrides = config.actor_rollout_ref.actor.optim.get("override_optimizer_config") or {}
-    if unknown := sorted(set(overrides) - ADAMW_OVERRIDES):
-        problems.append(
-            f"actor_rollout_ref.actor.optim.override_optimizer_config with {unknown} (remove them)"
-        )
     remote_backend.refuse(problems)
 
 
@@ -193,14 +151,19 @@ def actor_config(config: DictConfig) -> Any:
     return actor
 
 
-def client_config(config: DictConfig) -> ArcticRLClientConfig:
+def client_config(config: DictConfig, *, config_only: bool = False) -> ArcticRLClientConfig:
+    """With `config_only`, it reads no file of a model or an adapter."""
     check_supported(config)
     given: Any = OmegaConf.to_container(config.remote_backend, resolve=True)
     chosen, ignored = old_keys.translate(given)
     ignored += [
         key for key, usual in NO_EFFECT.items() if OmegaConf.select(config, key, default=usual) != usual
     ]
-    derived = _derived_settings(config)
+    engines = _engines(config)
+    ignored += [key for engine in engines for key in engine.ignored()]
+    derived = engines[0].settings(config_only=config_only) | _derived_settings(config)
+    if config.actor_rollout_ref.rollout.dtype == "float32" or any(engine.is_fp32 for engine in engines):
+        derived["dtype"] = "float32"
     derived["sampler_options"] = options = _sampler_options(config.actor_rollout_ref.rollout, chosen)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
@@ -211,7 +174,7 @@ def client_config(config: DictConfig) -> ArcticRLClientConfig:
         derived |= settings
         ignored += ignored_by_sampler
     remote_backend.name_ignored(ignored)
-    return remote_backend.client_config(chosen, derived)
+    return remote_backend.client_config(chosen, derived, gpus.placement(config, chosen, *engines))
 
 
 def _sampler_options(rollout: DictConfig, block: dict[str, Any]) -> dict[str, Any]:
@@ -224,45 +187,16 @@ def _sampler_options(rollout: DictConfig, block: dict[str, Any]) -> dict[str, An
     )
 
 
-def _lora(model: DictConfig) -> dict[str, Any] | None:
-    """As in verl's FSDP engine, a saved adapter brings its own shape."""
-    if path := model.get("lora_adapter_path"):
-        from peft import PeftConfig
-
-        saved: Any = PeftConfig.from_pretrained(path)
-        return {"rank": saved.r, "alpha": saved.lora_alpha, "adapter_path": path}
-    if not model.lora_rank:
-        return None
-    names = {key: model[key] for key in ("target_modules", "exclude_modules")}
-    plain: Any = OmegaConf.to_container(OmegaConf.create(names))
-    return {"rank": model.lora_rank, "alpha": model.lora_alpha, **plain}
-
-
 def _derived_settings(config: DictConfig) -> dict[str, Any]:
-    actor, rollout, model = (config.actor_rollout_ref[part] for part in ("actor", "rollout", "model"))
-    optim = omega_conf_to_dataclass(actor.optim)
-    keys = (ACTOR_PRECISION, REF_PRECISION) if need_reference_policy(config) else (ACTOR_PRECISION,)
-    precisions = {rollout.dtype, *(OmegaConf.select(config, key) for key in keys)}
-    settings = {
-        "model_name": model.path,
-        "trust_remote_code": model.trust_remote_code,
+    rollout = config.actor_rollout_ref.rollout
+    return {
         "log_prob_gpus": int(need_reference_policy(config)),
-        # bfloat16 is verl's default and meant for GPUs, so it becomes float32 on a CPU.
-        "dtype": "float32" if precisions & set(remote_backend.FP32) else "auto",
         "max_seq_len": rollout.max_model_len or rollout.prompt_length + rollout.response_length,
         "seed": rollout.seed,
-        "optimizer": {
-            "lr": optim.lr,
-            "betas": tuple(optim.betas),
-            "eps": (optim.override_optimizer_config or {}).get("eps", 1e-8),
-            "weight_decay": optim.weight_decay,
-            "max_grad_norm": None if optim.clip_grad == float("inf") else optim.clip_grad,
-        },
-        "max_tokens_per_micro_batch": actor.ppo_max_token_len_per_gpu,
-        "activation_checkpointing": "auto" if model.enable_gradient_checkpointing else False,
+        "max_tokens_per_micro_batch": config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu,
         "max_concurrent_sequences": rollout.max_num_seqs,
+        "requires": _required_features(config),
     }
-    return settings | {"lora": _lora(model), "requires": _required_features(config)}
 
 
 def _required_features(config: DictConfig) -> set[Feature]:

@@ -32,7 +32,7 @@ SEPARATE = (
     *(f"{MODE}=separate_async", "trainer.v1.separate_async.parameter_sync_step=2"),
     *("data.train_batch_size=4", "actor_rollout_ref.actor.ppo_mini_batch_size=2"),
 )
-BEFORE_RAY_STARTS = "ray_kwargs.ray_init.ignore_reinit_error"
+BEFORE_RAY_STARTS = "ray_kwargs.ray_init.configure_logging"
 
 
 @pytest.mark.parametrize(

@@ -11,19 +11,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import InterpolationResolutionError
 
 from arctic_core import ConfigError, InputError, LoraConfig, UnsupportedError
+from arctic_plugins.verl import engines, gpus
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.launcher import _textual_keys
 from arctic_plugins.verl.rollout_server import RolloutServer
-from arctic_plugins.verl.settings import (
-    ACTOR_PRECISION,
-    NO_EFFECT,
-    PLACEMENT,
-    REF_PRECISION,
-    SUPPORTED,
-    VLLM_DEFAULTS,
-    client_config,
-)
+from arctic_plugins.verl.settings import NO_EFFECT, SUPPORTED, VLLM_DEFAULTS, client_config
 from tests.support.manual import DOCS
+
+ACTOR_PRECISION = "actor_rollout_ref.actor.fsdp_config.mixed_precision.param_dtype"
+REF_PRECISION = "actor_rollout_ref.ref.fsdp_config.mixed_precision.param_dtype"
 
 
 def test_verls_settings_reach_the_client(verl_config):
@@ -203,4 +199,6 @@ def test_the_manual_says_what_becomes_of_every_key():
     assert [key for key in _textual_keys() if not (key.endswith("_target_") or section_of(key))] == []
     assert {section_of(key) for key in SUPPORTED if not key.endswith("dtype")} == {"Refused"}
     assert {section_of(f"rollout.{key}") for key in VLLM_DEFAULTS} == {"Honoured by the backend"}
-    assert {section_of(key) for key in NO_EFFECT | PLACEMENT} == {"No effect, with a notice"}
+    assert {section_of(key) for key in NO_EFFECT} == {"No effect, with a notice"}
+    assert {section_of(f"model.{key}") for key in engines.MODEL_SUPPORTED} == {"Refused"}
+    assert {section_of(key) for key in set(gpus.KEYS) - set(gpus.UNUSED_SIZES)} == {"Honoured by the backend"}

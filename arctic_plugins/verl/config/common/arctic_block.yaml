@@ -1,17 +1,18 @@
-# Any other key of ArcticRLClientConfig can be added with a leading "+". Null leaves the choice to us.
-backend: onprem
+# Any other key of ArcticRLClientConfig can be added with a leading "+", which these take too while they are
+# null. Null leaves the choice to the recipe, or to us.
+backend: null
 comm_protocol: null
 url: null
-training_gpus: 1
-sampling_gpus: 1
+training_gpus: null
+sampling_gpus: null
 log_prob_gpus: null
 sampler: null
 sampling_tp_size: null
 # vLLM's own arguments. Add each with a leading "+".
 sampler_options: {}
-device: auto
+device: null
 dtype: null
-merge_lora: false
+merge_lora: null
 max_cache_tokens: null
 startup_timeout_s: null
 request_timeout_s: null

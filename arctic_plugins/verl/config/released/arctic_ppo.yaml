@@ -2,4 +2,5 @@
 defaults:
   - ppo_trainer
   - remote_backend: arctic
+  - arctic_defaults
   - _self_

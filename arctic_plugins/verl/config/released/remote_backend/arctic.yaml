@@ -1,4 +1,4 @@
 # @package _global_
 defaults:
   - /arctic_block@remote_backend
-  - /arctic_defaults@_global_
+  - /arctic_hooks@_global_
