@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from omegaconf import DictConfig
 
-from arctic_core import ArcticRLClient, UnsupportedError, create_arctic_rl_client
+from arctic_core import ArcticRLClient, ArcticRLClientConfig, UnsupportedError, create_arctic_rl_client
 from arctic_plugins.adapter.placement import announce
 from arctic_plugins.verl import modes
 from arctic_plugins.verl.settings import client_config
@@ -25,9 +25,12 @@ class ArcticBackend(_Contract):
     @classmethod
     def from_config(cls, main_config: DictConfig, *, handle: dict[str, Any] | None = None) -> Self:
         if handle is None:
-            announce(config := client_config(main_config))
-        else:
-            config = handle["config"]
+            return cls.start(client_config(main_config), main_config)
+        return cls(create_arctic_rl_client(handle["config"]))
+
+    @classmethod
+    def start(cls, config: ArcticRLClientConfig, main_config: DictConfig) -> Self:
+        announce(config)
         try:
             return cls(create_arctic_rl_client(config))
         except UnsupportedError as error:
