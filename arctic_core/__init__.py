@@ -9,9 +9,12 @@ from arctic_core.api.config import (
     ModelConfig,
     OptimizerConfig,
 )
+from arctic_core.api.images import Image
 from arctic_core.api.jobs import Capabilities, Feature, JobHandles, Role, ServerState
 from arctic_core.api.losses import CrossEntropyLoss, Loss, PPOLoss
 from arctic_core.api.model_files import model_position_limit
+from arctic_core.api.pictures import read_picture
+from arctic_core.api.processor import Processor
 from arctic_core.api.results import (
     CheckpointResult,
     ForwardResult,
@@ -22,7 +25,7 @@ from arctic_core.api.results import (
     WeightNorms,
 )
 from arctic_core.api.sampler_engine import SamplerEngine, WeightPiece
-from arctic_core.api.samples import Sample
+from arctic_core.api.samples import Prompt, Sample
 from arctic_core.api.sampling_params import SamplingParams
 from arctic_core.checkpoints import Catalogue, Entry, Fact, Origin, Record
 from arctic_core.client.client import ArcticRLClient
@@ -81,6 +84,7 @@ __all__ = [
     "ForwardResult",
     "Framework",
     "Generation",
+    "Image",
     "InputError",
     "JobHandles",
     "Launch",
@@ -98,6 +102,8 @@ __all__ = [
     "OutcomeUnknownError",
     "PPOLoss",
     "PluginError",
+    "Processor",
+    "Prompt",
     "Record",
     "Request",
     "Role",
@@ -118,6 +124,7 @@ __all__ = [
     "folders",
     "hookimpl",
     "model_position_limit",
+    "read_picture",
     "register_plugin",
     "serving",
 ]

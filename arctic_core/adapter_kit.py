@@ -3,6 +3,7 @@
 from arctic_core.api.jobs import scoring_features
 from arctic_core.api.model_files import read_text_config
 from arctic_core.api.plan import describe_plan
+from arctic_core.api.processor import refuse_other_media
 from arctic_core.api.row_keys import row_key
 from arctic_core.cli.recipes import read_overrides
 from arctic_core.errors import suggest
@@ -27,6 +28,7 @@ __all__ = [
     "gpus_at_hand",
     "read_overrides",
     "read_text_config",
+    "refuse_other_media",
     "report_activity",
     "report_config",
     "report_notice",

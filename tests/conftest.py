@@ -5,6 +5,7 @@ import site
 import subprocess
 import tempfile
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -43,6 +44,11 @@ RAY_FOLDER = os.environ["RAY_TMPDIR"] = tempfile.mkdtemp(prefix="arctic-", dir="
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), sitecustomize.FOLDER]))
 
 
+def pytest_configure(config):
+    # transformers' processors hand torch's tensors to numpy in a way that it has deprecated.
+    config.addinivalue_line("filterwarnings", "ignore:__array__ implementation:DeprecationWarning")
+
+
 def pytest_unconfigure():
     for folder in (SCRATCH_HOME, RAY_FOLDER):
         shutil.rmtree(folder, ignore_errors=True)
@@ -62,6 +68,14 @@ def tiny_model(tmp_path_factory):
         return built[key]
 
     return build
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    """The same for a vision-language model with its processor, which needs the vision extra."""
+    from tests.support.tiny_vlms import save_tiny_vlm
+
+    return cache(lambda family="qwen2_5_vl": save_tiny_vlm(tmp_path_factory.mktemp(family), family))
 
 
 @pytest.fixture

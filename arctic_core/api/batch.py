@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.balancing import balance
+from arctic_core.api.images import Image, distinct, images_in
 from arctic_core.api.outputs import CANDIDATE_IDS, CANDIDATE_LOGPROBS, input_columns
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Columns, Ints, Sample
@@ -52,19 +53,23 @@ class Batch:
     """A *target* is an unmasked token. Targets are numbered in row order."""
 
     token_ids: Ints
+    """Keyed: an image's tokens are replaced by its key."""
     loss_mask: NDArray[np.bool_]
     offsets: Ints
     """Row `i` is `offsets[i]:offsets[i + 1]` of the two arrays above."""
     fields: Columns = field(default_factory=dict)
     """The inputs of the loss and of the outputs, with an entry per target."""
+    images: tuple[Image, ...] = ()
+    """Each once."""
 
     @classmethod
     def of(cls, samples: Sequence[Sample], fields: Columns | None = None) -> Self:
         return cls(
-            token_ids=join([sample.token_ids for sample in samples], np.int64),
+            token_ids=join([sample.keyed_ids for sample in samples], np.int64),
             loss_mask=join([sample.loss_mask for sample in samples], np.bool_),
             offsets=np.cumsum([0, *map(len, samples)], dtype=np.int64),
             fields=fields or {},
+            images=distinct(image for sample in samples for image in sample.images),
         )
 
     @classmethod
@@ -141,11 +146,13 @@ class Batch:
         rows, masks, bounds = self.rows(self.token_ids), self.rows(self.loss_mask), self.target_offsets
         for chosen in choices:
             targets = join([np.arange(bounds[index], bounds[index + 1]) for index in chosen], np.int64)
+            token_ids = join([rows[index] for index in chosen], np.int64)
             part = type(self)(
-                join([rows[index] for index in chosen], np.int64),
+                token_ids,
                 join([masks[index] for index in chosen], np.bool_),
                 np.cumsum([0, *(len(rows[index]) for index in chosen)], dtype=np.int64),
                 {name: values[targets] for name, values in self.fields.items()},
+                self.images and distinct(images_in(token_ids, self.images)),
             )
             yield part, targets
 

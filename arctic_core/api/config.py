@@ -94,6 +94,8 @@ class ModelConfig(Settings):
     trained: bool = False
     gpus: PositiveInt = 1
     dtype: Dtype | None = None
+    images: bool | None = None
+    freeze_vision_tower: bool | None = None
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     optimizer: OptimizerConfig | None = None
     lora: LoraConfig | None = None
@@ -242,6 +244,8 @@ class ArcticRLClientConfig(Settings):
     head_bias: bool = True
     head_init_std: NonNegativeFloat | None = None
     dtype: Dtype = "auto"
+    images: bool = False
+    freeze_vision_tower: bool = False
     trust_remote_code: bool = False
     max_seq_len: Annotated[int, Field(ge=2)] | None = None
     requires: frozenset[Feature] = frozenset()
@@ -349,7 +353,11 @@ class ArcticRLClientConfig(Settings):
     @property
     def features(self) -> frozenset[Feature]:
         """All that the backend must offer."""
-        implied = {Feature.LORA: self.lora, Feature.SCALAR_HEAD: self.head != "lm"}
+        implied = {
+            Feature.LORA: self.lora,
+            Feature.SCALAR_HEAD: self.head != "lm",
+            Feature.IMAGES: self.images,
+        }
         return self.requires | {feature for feature, is_needed in implied.items() if is_needed}
 
     def num_workers(self, role: Role) -> int:

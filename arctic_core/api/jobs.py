@@ -67,12 +67,13 @@ class Feature(StrEnum):
     TOP_K_SCORING = auto()
     REFERENCE_TOP_K = auto()
     CANDIDATE_SCORING = auto()
+    IMAGES = auto()
 
 
 # A backend that says nothing of these might ignore the settings behind them.
 _OPT_IN = {Feature.LORA, Feature.STEP_OPTIMIZER, Feature.SCALAR_HEAD, Feature.IN_FLIGHT_SYNC}
 _OPT_IN |= {Feature.PENALTIES, Feature.TOP_LOGPROBS, Feature.TOP_K_SCORING, Feature.REFERENCE_TOP_K}
-_OPT_IN |= {Feature.CANDIDATE_SCORING}
+_OPT_IN |= {Feature.CANDIDATE_SCORING, Feature.IMAGES}
 SAMPLER_FEATURES = {
     Feature.SAMPLING_TEMPERATURE,
     Feature.UNFILTERED_LOGPROBS,
@@ -81,6 +82,7 @@ SAMPLER_FEATURES = {
     Feature.IN_FLIGHT_SYNC,
     Feature.PENALTIES,
     Feature.TOP_LOGPROBS,
+    Feature.IMAGES,
 }
 
 
@@ -104,6 +106,7 @@ _ABILITIES = {
     Feature.TOP_K_SCORING: "score the likeliest tokens with a trained model",
     Feature.REFERENCE_TOP_K: "score the likeliest tokens with a frozen model",
     Feature.CANDIDATE_SCORING: "score or train on other tokens than a row's own, as top-k distillation does",
+    Feature.IMAGES: "take images",
 }
 
 
@@ -141,6 +144,8 @@ class Capabilities(Settings):
     shares_prompts: bool
     """Whether a prefix common to several rows is computed once."""
     features: frozenset[Feature] = frozenset(Feature) - _OPT_IN
+    image_token_id: int | None = None
+    """The placeholder for an image's features. None unless the model was loaded with `images=True`."""
 
     def require(self, needed: Set[Feature]) -> None:
         require_features(needed, self.features)

@@ -1,8 +1,8 @@
 """Decides which rows, and which prefixes of rows, are the same to a model.
 
-Every prefix tree, KV cache, cache of scores and seed asks here, and none compares tokens itself. So an input
-that can change a row's result belongs in `position_keys` and nowhere else. The weights are not in the key:
-whatever changes them empties the caches.
+Every prefix tree, KV cache, cache of scores and seed asks here, and none compares tokens itself. Rows come
+keyed, as `images.py` describes, so an input that can change a row's result belongs in the row. The weights
+are not in the key: whatever changes them empties the caches.
 """
 
 import hashlib
@@ -12,14 +12,9 @@ from itertools import pairwise
 from arctic_core.api.samples import Ints
 
 
-def position_keys(row: Ints) -> Ints:
-    """A number for each position. Two rows may share a prefix as far as these agree."""
-    return row
-
-
 def row_key(row: Ints) -> bytes:
     """Sorting by this puts rows with a common prefix side by side."""
-    return position_keys(row).tobytes()
+    return row.tobytes()
 
 
 def row_digest(row: Ints) -> str:
@@ -29,7 +24,7 @@ def row_digest(row: Ints) -> str:
 
 def shared_length(left: Ints, right: Ints) -> int:
     length = min(len(left), len(right))
-    differs = position_keys(left)[:length] != position_keys(right)[:length]
+    differs = left[:length] != right[:length]
     return int(differs.argmax()) if differs.any() else length
 
 

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Real
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from arctic_core.api.images import Image, check_placeholders, checked_images, keyed
 from arctic_core.api.jobs import Capabilities
 from arctic_core.api.outputs import HEADS
 from arctic_core.errors import InputError
@@ -89,6 +91,38 @@ def check_tokens(name: str, token_ids: Ints, capabilities: Capabilities) -> None
 
 
 @dataclass(frozen=True, init=False, eq=False)
+class Prompt:
+    """Token ids, and the images whose tokens are among them, in their order."""
+
+    token_ids: Ints
+    images: tuple[Image, ...]
+    keyed_ids: Ints
+    """The row as rows are compared: each image's tokens are replaced by its key."""
+
+    def __init__(self, token_ids: ArrayLike, images: Iterable[Image] | None = None) -> None:
+        tokens, own = as_token_ids("token_ids", token_ids), checked_images(images)
+        vars(self).update(token_ids=tokens, images=own, keyed_ids=keyed(tokens, own))
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+
+def as_prompt(name: str, given: Prompt | ArrayLike) -> Prompt:
+    return given if isinstance(given, Prompt) else Prompt(as_token_ids(name, given))
+
+
+def check_row(name: str, row: "Prompt | Sample", capabilities: Capabilities) -> None:
+    check_tokens(name, row.token_ids, capabilities)
+    placeholder = capabilities.image_token_id
+    if row.images and placeholder is None:
+        raise InputError(f"{name} has images, and this model was loaded for text. Set images=True for it.")
+    if any(image.placeholder != placeholder for image in row.images):
+        raise InputError(f"{name} has an image for another model. Use this model's own Processor.")
+    if placeholder is not None:
+        check_placeholders(name, row.keyed_ids, placeholder)
+
+
+@dataclass(frozen=True, init=False, eq=False)
 class Sample:
     """One sequence, with equally long per-token arrays.
 
@@ -96,6 +130,7 @@ class Sample:
     arrays hold where it is 0 is never read. `weights` multiplies a token's whole loss;
     `importance_weights` multiplies only the policy term of the PPO loss. `columns` holds any further arrays
     that a loss reads, each with a number or a row of numbers per token. Integers among them stay integers.
+    `images` are as in a `Prompt`. Their tokens have no log-probs, and are never marked.
     """
 
     token_ids: Ints
@@ -106,6 +141,7 @@ class Sample:
     importance_weights: Floats | None
     weights: Floats | None
     columns: Columns
+    images: tuple[Image, ...]
 
     def __init__(
         self,
@@ -117,8 +153,10 @@ class Sample:
         importance_weights: ArrayLike | None = None,
         weights: ArrayLike | None = None,
         columns: Mapping[str, ArrayLike] | Any = None,
+        images: Iterable[Image] | None = None,
     ) -> None:
         object.__setattr__(self, "token_ids", as_token_ids("token_ids", token_ids).view(SampleArray))
+        object.__setattr__(self, "images", checked_images(images))
         object.__setattr__(self, "loss_mask", self._checked_mask(loss_mask).view(SampleArray))
         given = (advantages, old_logprobs, ref_logprobs, importance_weights, weights)
         for name, values in zip(TOKEN_FIELDS, given, strict=True):
@@ -127,6 +165,11 @@ class Sample:
             raise InputError(f"columns must map names to arrays, got {columns!r:.80}.")
         own = {name: self._checked_column(name, values) for name, values in (columns or {}).items()}
         object.__setattr__(self, "columns", own)
+
+    @cached_property
+    def keyed_ids(self) -> Ints:
+        """As in a `Prompt`."""
+        return keyed(self.token_ids, self.images)
 
     def column(self, name: str) -> NDArray[Any] | None:
         """A field or a further column, by name."""
@@ -145,7 +188,10 @@ class Sample:
         return vector
 
     def _checked_mask(self, values: ArrayLike | None) -> NDArray[np.bool_]:
-        mask = np.arange(len(self)) > 0 if values is None else self._aligned("loss_mask", values)
+        in_image = self.keyed_ids < 0 if self.images else np.False_
+        mask = (
+            (np.arange(len(self)) > 0) & ~in_image if values is None else self._aligned("loss_mask", values)
+        )
         odd = np.flatnonzero((mask != 0) & (mask != 1))
         if odd.size:
             raise InputError(
@@ -154,6 +200,10 @@ class Sample:
         if mask[:1].any():
             raise InputError(
                 "loss_mask[0] is 1, but nothing precedes the first token, so it has no log-prob. Set it to 0."
+            )
+        if self.images and (marked := np.flatnonzero(in_image & (mask != 0))).size:
+            raise InputError(
+                f"loss_mask[{marked[0]}] is 1 within an image, which has no log-probs. Set it to 0."
             )
         return _frozen_copy(mask, np.bool_)
 
@@ -205,7 +255,7 @@ def checked_samples(samples: Iterable[Sample], capabilities: Capabilities) -> li
     for index, sample in enumerate(rows):
         if not isinstance(sample, Sample):
             raise InputError(f"samples[{index}] is a {type(sample).__name__}. Build a Sample from it.")
-        check_tokens(f"samples[{index}]", sample.token_ids, capabilities)
+        check_row(f"samples[{index}]", sample, capabilities)
     return rows
 
 

@@ -18,10 +18,11 @@ from pydantic import (
     model_validator,
 )
 
+from arctic_core.api.images import Image
 from arctic_core.api.jobs import Capabilities, Feature
 from arctic_core.api.outputs import checked_top_k
 from arctic_core.api.row_keys import row_digest
-from arctic_core.api.samples import Ints, as_token_ids, check_tokens
+from arctic_core.api.samples import Ints, Prompt, as_prompt, check_row
 from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
 
@@ -104,9 +105,11 @@ class SequenceRequest:
     """One sequence to sample. `max_tokens` and `seed` here replace those in `params`."""
 
     prompt: Ints
+    """Keyed: an image's tokens are replaced by its key."""
     params: SamplingParams
     max_tokens: int
     seed: int | None
+    images: tuple[Image, ...] = ()
 
     @property
     def size(self) -> int:
@@ -120,7 +123,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def sequence_requests(
-    prompts: Iterable[ArrayLike], params: SamplingParams, capabilities: Capabilities
+    prompts: Iterable[Prompt | ArrayLike], params: SamplingParams, capabilities: Capabilities
 ) -> list[SequenceRequest]:
     """`params.n` requests for each prompt, in prompt order."""
     if isinstance(prompts, str) or not isinstance(prompts, Iterable):
@@ -136,23 +139,26 @@ def sequence_requests(
     # Rows with equal parameters are sent and drawn together, so these must not tell them apart.
     common = params.model_copy(update={"n": 1, "max_tokens": None, "seed": None})
     copies: Counter[str] = Counter()
+    first: dict[int, Image] = {}  # equal images become one object, which is pickled once
     for index, given in enumerate(prompts):
         name = f"prompts[{index}]"
-        prompt = as_token_ids(name, given)
-        check_tokens(name, prompt, capabilities)
+        check_row(name, own := as_prompt(name, given), capabilities)
+        prompt, images = own.keyed_ids, tuple(first.setdefault(image.key, image) for image in own.images)
         max_tokens = _reply_limit(name, prompt, params, capabilities.max_seq_len)
         key = row_digest(prompt)
         for _ in range(params.n):
             # Copies of a prompt get different seeds; otherwise a seeded group would be one sample.
             seed = None if params.seed is None else derive_seed(params.seed, key, copies[key])
             copies[key] += 1
-            requests.append(SequenceRequest(prompt, common, max_tokens, seed))
+            requests.append(SequenceRequest(prompt, common, max_tokens, seed, images))
     return requests
 
 
 def _reply_limit(name: str, prompt: Ints, params: SamplingParams, max_seq_len: int) -> int:
     if not np.size(prompt):
         raise InputError(f"{name} is empty. Give at least one token, such as BOS.")
+    if prompt[-1] < 0:
+        raise InputError(f"{name} ends within an image. Add the tokens that the chat template puts after it.")
     room = max_seq_len - len(prompt)
     needed = params.max_tokens or max(1, params.min_tokens)
     if needed > room:

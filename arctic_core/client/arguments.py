@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from arctic_core.api.results import ForwardResult
-from arctic_core.api.samples import Sample, as_token_ids
+from arctic_core.api.samples import Prompt, Sample, as_prompt, as_token_ids
 from arctic_core.errors import InputError
 
 PathLike = str | os.PathLike[str]
@@ -29,12 +29,18 @@ def checked_path(path: PathLike) -> str:
     return text if "://" in text else os.path.abspath(os.path.expanduser(text))
 
 
-def completion_samples(prompts: Iterable[ArrayLike], completions: Iterable[ArrayLike]) -> list[Sample]:
-    heads = [as_token_ids(f"prompts[{index}]", row) for index, row in enumerate(prompts)]
+def completion_samples(
+    prompts: Iterable[Prompt | ArrayLike], completions: Iterable[ArrayLike]
+) -> list[Sample]:
+    heads = [as_prompt(f"prompts[{index}]", row) for index, row in enumerate(prompts)]
     tails = [as_token_ids(f"completions[{index}]", row) for index, row in enumerate(completions)]
     if len(heads) != len(tails):
         raise InputError(f"Got {len(heads)} prompts and {len(tails)} completions. Give one for each.")
     return [
-        Sample(np.concatenate([head, tail]), np.arange(len(head) + len(tail)) >= len(head))
+        Sample(
+            np.concatenate([head.token_ids, tail]),
+            np.arange(len(head) + len(tail)) >= len(head),
+            images=head.images,
+        )
         for head, tail in zip(heads, tails, strict=True)
     ]

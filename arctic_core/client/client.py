@@ -19,6 +19,7 @@ from arctic_core.api.results import (
 )
 from arctic_core.api.samples import (
     Floats,
+    Prompt,
     Sample,
 )
 from arctic_core.api.sampling_params import SamplingParams, sequence_requests
@@ -69,7 +70,9 @@ class ArcticRLClient(Model):
         return known[name]
 
     def generate(
-        self, prompts: Iterable[ArrayLike], sampling_params: SamplingParams | Mapping[str, Any] | None = None
+        self,
+        prompts: Iterable[Prompt | ArrayLike],
+        sampling_params: SamplingParams | Mapping[str, Any] | None = None,
     ) -> OpFuture[list[Generation]]:
         """Sample `n` replies to each prompt from the last synced weights, in prompt order."""
         job_id = self.jobs.require(Role.SAMPLING, "generate")
@@ -93,7 +96,10 @@ class ArcticRLClient(Model):
         return Model.fwd_no_grad(model, samples, temperature, entropy=entropy, outputs=outputs, top_k=top_k)
 
     def log_probs(
-        self, prompts: Iterable[ArrayLike], completions: Iterable[ArrayLike], temperature: float = 1.0
+        self,
+        prompts: Iterable[Prompt | ArrayLike],
+        completions: Iterable[ArrayLike],
+        temperature: float = 1.0,
     ) -> OpFuture[list[Floats]]:
         """The reference model's log-prob of each token of each completion, given its prompt."""
         samples = completion_samples(prompts, completions)

@@ -70,4 +70,4 @@ def choose_gpu_kernels(model: CausalLM, shards: Shards, *, for_sampling: bool) -
 
     attempt("FlexAttention", lambda: _use_flex_attention(model))
     if not for_sampling:  # compiling gains little on a decode step's few rows
-        attempt("compiled layers", lambda: compile_layers(model.module))
+        attempt("compiled layers", lambda: compile_layers(text_decoder(model.module)))

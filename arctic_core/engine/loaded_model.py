@@ -90,6 +90,7 @@ class LoadedModel:
             has_tokenizer=self.tokenizer is not None,
             shares_prompts=self.model.shares_prompts,
             features=frozenset(Feature),
+            image_token_id=self.model.vision.placeholder if self.model.vision else None,
         )
 
     def fingerprint(self, dtypes: Mapping[str, str] | None = None) -> Fingerprint:
@@ -102,6 +103,7 @@ class LoadedModel:
         return total_norm(piece.rows for piece in pieces if piece.rows.is_floating_point()), checksums
 
     def empty_cache(self) -> None:
+        self.model.forget_images()
         release_memory()
 
     def sleep(self) -> None:

@@ -16,6 +16,7 @@ from arctic_core.engine.decoding.decoder import Continuation, Decoder
 from arctic_core.engine.decoding.plain_decoder import PlainDecoder
 from arctic_core.engine.decoding.shared_decoder import SharedDecoder
 from arctic_core.engine.devices import explained
+from arctic_core.engine.image_probe import ImageProbe
 from arctic_core.engine.model.attention import IMPLEMENTATION
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.long_prefix import PrefixKV
@@ -157,12 +158,35 @@ def _obstacle_to_sharing(model: CausalLM) -> str | None:
     return None
 
 
-def _try_sharing(probe: _Probe, *, for_sampling: bool) -> str | None:
+def _probe_images(probe: _Probe) -> ImageProbe:
+    """On the plain path. Refuses a model that we cannot give images to exactly."""
+    made: list[ImageProbe] = []
+
+    def check() -> bool:
+        made.append(ImageProbe(probe.model, probe.close))
+        return made[0].scores_exactly()
+
+    _refuse_images(probe.model, probe.failure(check))
+    assert probe.model.vision is not None
+    probe.model.vision.is_bidirectional = probe.agree(made[0].token_types_matter())
+    return made[0]
+
+
+def _refuse_images(model: CausalLM, failure: str | None) -> None:
+    if failure:
+        raise ModelError(
+            f"model_name={model.config.model_name!r} cannot take images here, because a pass with them "
+            f"{failure}. Use another model, or set images=False to train it on text."
+        )
+
+
+def _try_sharing(probe: _Probe, images: ImageProbe | None, *, for_sampling: bool) -> str | None:
     """Turns sharing on, or returns why it does not work."""
     model = probe.model
     # transformers has no public way to read which attention a model uses.
     native = model.module.config._attn_implementation
-    model.module.set_attn_implementation(IMPLEMENTATION)
+    # A vision tower keeps its own attention.
+    model.module.set_attn_implementation({"text_config": IMPLEMENTATION} if images else IMPLEMENTATION)
     if model.architecture._attn_implementation != IMPLEMENTATION:
         model.module.set_attn_implementation(native)
         return "its attention cannot be replaced"
@@ -171,6 +195,10 @@ def _try_sharing(probe: _Probe, *, for_sampling: bool) -> str | None:
     failure = probe.failure(probe.scores_exactly)
     if for_sampling and not failure:
         failure = probe.failure(lambda: probe.decodes_exactly(decoder))
+    if images and not failure:
+        failure = probe.failure(images.scores_exactly)
+    if images and for_sampling and not failure:
+        failure = probe.failure(lambda: images.decodes_exactly(SharedDecoder(model)))
     if failure:
         model.module.set_attn_implementation(native)
         model.shares_prompts = False
@@ -252,10 +280,14 @@ def choose_paths(model: CausalLM, agree: Agree, *, for_sampling: bool) -> None:
         raise ModelError(f"model_name={name!r} lets tokens see later ones. Use a causal language model.")
 
     _choose_logits(probe)
-    obstacle = _obstacle_to_sharing(model) or _try_sharing(probe, for_sampling=for_sampling)
+    images = _probe_images(probe) if model.vision else None
+    obstacle = _obstacle_to_sharing(model) or _try_sharing(probe, images, for_sampling=for_sampling)
     if obstacle is not None:
         logger.warning("%s takes the slower plain path, without prompt sharing, because %s.", name, obstacle)
     if for_sampling and obstacle is not None:
         _choose_plain_decoding(_Probe(model, agree, CACHED_REPLY_LENGTH))
+        if images:
+            _refuse_images(model, probe.failure(lambda: images.decodes_exactly(PlainDecoder(model))))
     if for_sampling and model.device.type == "cpu" and model.dtype == torch.float32:
         _speed_up_decoding(probe)
+    model.forget_images()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.images import Image, unkeyed
 from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import row_digest
 from arctic_core.api.sampler_engine import SamplerEngine, WeightPiece
@@ -50,13 +51,14 @@ class _Sequence(Scheduled):
     generator: np.random.Generator
     call: _Call
     index: int
+    images: list[Image]
     logprobs: list[float] = field(default_factory=list)
     weight_versions: list[int] = field(default_factory=list)
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finished: bool = False
 
     def draw_inputs(self, ahead: int) -> DrawInputs:
-        seen = self.all_token_ids if reads_every_token(self.params) else None
+        seen = unkeyed(self.all_token_ids, self.images) if reads_every_token(self.params) else None
         too_short = len(self.token_ids) + ahead < self.params.min_tokens
         return DrawInputs(self.generator, seen, list(self.end_ids) if too_short else (), len(self.prompt))
 
@@ -98,6 +100,9 @@ class Sampler(Scorer, SamplerEngine):
                 problem = f"min_tokens={params.min_tokens} bans the stop tokens, and every token is one."
                 self._fail(call, InputError(f"{problem} Shorten stop_token_ids, or leave min_tokens out."))
                 return
+        images = [self.model.hold(request.images) for request in sequences]
+        vision = self.model.vision
+        shifts = [vision.position_shift(row.prompt) if vision and row.images else 0 for row in sequences]
         for index, request in enumerate(sequences):
             sequence = _Sequence(
                 request.prompt,
@@ -108,6 +113,8 @@ class Sampler(Scorer, SamplerEngine):
                 generator=np.random.default_rng(request.seed),
                 call=call,
                 index=index,
+                images=images[index],
+                position_shift=shifts[index],
             )
             self._scheduler.add(sequence)
         abandon = self._abandoned.append
@@ -273,6 +280,7 @@ class Sampler(Scorer, SamplerEngine):
     def load_weights(self, pieces: Iterable[WeightPiece]) -> None:
         """May come between two ticks. Running replies go on under the new weights, after a new prefill."""
         self._scheduler.preempt_all()
+        self.model.forget_images()
         own = self.model.live_tensors
         self.model.packed_linears.invalidate(own.values())
         has_freed = False

@@ -64,7 +64,8 @@ class Scorer(LoadedModel):
                 for name, column in scores.items():
                     column[targets] = scored[name]
 
-        self._run_passes(micro_batches(batch, self.model), head)
+        with self.model.holding(batch.images):
+            self._run_passes(micro_batches(batch, self.model), head)
         return {name: column.cpu().numpy() for name, column in scores.items()}
 
     def _run_passes(self, own: list[MicroBatch], head: Head) -> None:

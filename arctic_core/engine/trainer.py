@@ -3,8 +3,10 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypedDict
 
+import numpy as np
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
@@ -73,11 +75,18 @@ class Trainer(Scorer):
         self, batch: Batch, temperature: float, outputs: tuple[str, ...], top_k: int
     ) -> Columns:
         self._is_reference = True
+        self._forget_stale_images()
         try:
             with adapter_off(self.model.module):
                 return self.forward(batch, temperature, outputs, top_k)
         finally:
             self._is_reference = False
+            self._forget_stale_images()
+
+    def _forget_stale_images(self) -> None:
+        """When the trained weights change. What a frozen tower has made stays good."""
+        if self.model.vision and self.model.vision.encoder.is_trained:
+            self.model.forget_images()
 
     def _run_passes(self, own: list[MicroBatch], head: Head) -> None:
         self._checkpointing.budget = self._activation_budget()
@@ -99,19 +108,34 @@ class Trainer(Scorer):
         self, rows: list[Ints], past: PrefixKV | None, record: PrefixKV | None, num_held_tokens: int
     ) -> tuple[Tensor, list[Ints]]:
         self._checkpointing.num_held_tokens = num_held_tokens
+        if not num_held_tokens:
+            self._checkpointing.image_bytes = 0
         if past or record:
             return self.model.hidden_states(rows, past, record)
         if torch.is_grad_enabled():
             return self._activations.take(rows) or self.model.hidden_states(rows)
-        if self._is_reference or not self._activations.should_keep(rows):
+        if self._is_reference or self._encodes_across_passes or not self._activations.should_keep(rows):
             return self.model.hidden_states(rows)
         with torch.enable_grad():
             self._activations.keep(rows, states := self.model.hidden_states(rows))
         return states
 
+    @property
+    def _encodes_across_passes(self) -> bool:
+        """Without prompt sharing, the rows of one image fill several micro-batches."""
+        vision = self.model.vision
+        return bool(vision and vision.encoder.is_trained and not self.model.shares_prompts)
+
+    def _encoding_once(self, own: list[MicroBatch]) -> AbstractContextManager[None]:
+        if not (self.model.vision and self._encodes_across_passes):
+            return nullcontext()
+        by_pass = (np.concatenate(each.rows) for each in own)
+        return self.model.vision.encoder.across(np.unique(keys[keys < 0]).tolist() for keys in by_pass)
+
     def forward_backward(self, batch: Batch, loss: Loss, temperature: float) -> LossResult:
         try:
-            result = self._accumulate(batch, loss, temperature)
+            with self.model.holding(batch.images):
+                result = self._accumulate(batch, loss, temperature)
             self.shards.barrier()  # another worker may have failed in its last micro-batch
         except BaseException:
             self._gradient_is_partial = True
@@ -140,7 +164,8 @@ class Trainer(Scorer):
 
         own = micro_batches(batch, self.model)
         self._activations.narrow_to(each.rows for each in own)
-        self._run_passes(own, head)
+        with self._encoding_once(own):
+            self._run_passes(own, head)
         num_tokens = sum(each.num_tokens(self.model) for each in own)
         totals = {name: float(total) for name, total in sums.items()}
         counts = {"num_targets": float(batch.num_targets), "num_computed_tokens": float(num_tokens)}
@@ -187,6 +212,7 @@ class Trainer(Scorer):
         for weights in self._shared.writable(state, scratch):
             self._optimizer.step({each: state[each] for each in weights}, staging, settings, rate)
         self.global_step += 1
+        self._forget_stale_images()
         self.discard_gradients()
         return StepResult(norm, self.global_step, rate, skipped)
 
@@ -252,6 +278,7 @@ class Trainer(Scorer):
         self.discard_gradients()
         self._free_gradients()
         moments = self._optimizer.state = self._optimizer.state_for(trained)
+        self.model.forget_images()
         saved.read_into("model", self.model.tensors(), self.shards)
         if trained:
             saved.read_into("optimizer", self._named_moments(moments), self.shards)

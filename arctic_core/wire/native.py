@@ -1,9 +1,9 @@
 """Our own requests and replies as frame values, for a server that advertises the extensions.
 
-A batch travels ragged, with each shared prefix once and runs of equal values once.
+A batch travels ragged, with each shared prefix once, each image once, and runs of equal values once.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, fields, is_dataclass, replace
 from itertools import chain, groupby, islice
 from typing import Any
@@ -13,14 +13,16 @@ from numpy.typing import NDArray
 
 from arctic_core.api.batch import Batch, join
 from arctic_core.api.config import OptimizerConfig
+from arctic_core.api.images import Image, distinct, images_in, unkeyed
 from arctic_core.api.jobs import Capabilities
 from arctic_core.api.outputs import checked_top_k, input_columns
 from arctic_core.api.results import Generation
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import (
     Ints,
+    Prompt,
     as_token_ids,
-    check_tokens,
+    check_row,
     checked_learning_rate,
     checked_temperature,
 )
@@ -55,6 +57,8 @@ ENGINE_KEYS = (
     "offload_optimizer",
     "max_concurrent_sequences",
     "max_cache_tokens",
+    "images",
+    "freeze_vision_tower",
 )
 # Packing can shrink a request a thousandfold, so these bound what it unpacks to.
 MAX_REQUEST_TOKENS = 1 << 25
@@ -81,32 +85,44 @@ def _unpack_runs(packed: Mapping[str, Any], length: int, dtype: type) -> NDArray
     return np.repeat(values, counts)
 
 
-def _pack_rows(rows: list[Ints]) -> dict[str, Any]:
+def _pack_rows(rows: list[Ints], images: Sequence[Image]) -> dict[str, Any]:
+    """The tokens of `images[i]` go as `-1 - i`. The receiver works each key out again from the pixels."""
     order = prefix_order(rows)
     shared = shared_with_previous([rows[index] for index in order])[: len(rows)]
     tails = [rows[index][start:] for index, start in zip(order, shared, strict=True)]
     layout = np.array([order, shared, list(map(len, tails))], np.int32)
-    return {"layout": layout, "tails": join(tails, np.int32)}
+    tokens, images = join(tails, np.int64), sorted(images, key=lambda image: image.key)
+    tokens[tokens < 0] = -1 - np.searchsorted([image.key for image in images], tokens[tokens < 0])
+    packed = {"layout": layout, "tails": tokens.astype(np.int32)}
+    listed = [{"token_ids": image.token_ids, "tensors": dict(image.tensors)} for image in images]
+    return packed | {"images": listed} if images else packed
 
 
-def _unpack_rows(packed: Mapping[str, Any], capabilities: Capabilities) -> list[Ints]:
+def _unpack_rows(packed: Mapping[str, Any], capabilities: Capabilities) -> list[Prompt]:
     layout, tails = np.asarray(packed["layout"], np.int32), as_token_ids("tails", packed["tails"])
     if layout.shape[1] > MAX_REQUEST_ROWS or layout[1:].sum(dtype=np.int64) > MAX_REQUEST_TOKENS:
         raise InputError(f"A request may hold {MAX_REQUEST_ROWS} rows and {MAX_REQUEST_TOKENS} tokens.")
     order, shared, lengths = layout.tolist()
     if layout.min(initial=0) < 0 or sum(lengths) != len(tails) or sorted(order) != list(range(len(order))):
         raise InputError("The rows' layout does not fit their tokens.")
+    images = [Image(each["token_ids"], each["tensors"]) for each in packed.get("images", ())]
+    if images:
+        if tails.min(initial=0) < -len(images):
+            raise InputError("A row names an image that the request does not have.")
+        tails = np.where(tails < 0, np.array([image.key for image in images])[(-1 - tails).clip(0)], tails)
     rows, row, end = {}, tails[:0], 0
     for index, num_shared, length in zip(order, shared, lengths, strict=True):
         end += length
-        row = rows[index] = np.concatenate([row[:num_shared], tails[end - length : end]])
-        check_tokens(f"row {index}", row, capabilities)
+        row = np.concatenate([row[:num_shared], tails[end - length : end]])
+        own = images_in(row, images) if images else ()
+        rows[index] = Prompt(unkeyed(row, own), own)
+        check_row(f"row {index}", rows[index], capabilities)
     return [rows[index] for index in range(len(rows))]
 
 
 def _pack_batch(batch: Batch) -> dict[str, Any]:
     return {
-        "rows": _pack_rows(batch.rows(batch.token_ids)),
+        "rows": _pack_rows(batch.rows(batch.token_ids), batch.images),
         "loss_mask": _pack_runs(batch.loss_mask),
         "fields": {name: _pack_field(values) for name, values in batch.fields.items()},
     }
@@ -133,17 +149,21 @@ def _unpack_batch(packed: Mapping[str, Any], names: tuple[str, ...], capabilitie
     if mask[offsets[offsets < len(mask)]].any():
         raise InputError("A row's first token has no log-prob, so its loss_mask must be 0.")
     columns = {name: _unpack_field(packed["fields"][name], int(mask.sum())) for name in names}
-    batch = Batch(join(rows, np.int64), mask, offsets, columns)
+    images = distinct(image for row in rows for image in row.images)
+    batch = Batch(join([row.keyed_ids for row in rows], np.int64), mask, offsets, columns, images)
+    if images and (batch.token_ids[mask] < 0).any():
+        raise InputError("An image's tokens have no log-probs, so their loss_mask must be 0.")
     batch.check_candidates(capabilities.vocab_size)
     return batch
 
 
 def _pack_sequences(sequences: list[SequenceRequest]) -> dict[str, Any]:
-    distinct = {params: index for index, params in enumerate(dict.fromkeys(row.params for row in sequences))}
+    images = distinct(image for row in sequences for image in row.images)
+    numbers = {params: index for index, params in enumerate(dict.fromkeys(row.params for row in sequences))}
     return {
-        "prompts": _pack_rows([row.prompt for row in sequences]),
-        "params": [params.model_dump(mode="json", exclude_defaults=True) for params in distinct],
-        "rows": [[distinct[row.params], row.max_tokens, row.seed] for row in sequences],
+        "prompts": _pack_rows([row.prompt for row in sequences], images),
+        "params": [params.model_dump(mode="json", exclude_defaults=True) for params in numbers],
+        "rows": [[numbers[row.params], row.max_tokens, row.seed] for row in sequences],
     }
 
 

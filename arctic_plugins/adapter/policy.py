@@ -67,7 +67,7 @@ class TrainedModel:
 
     @staticmethod
     def _key(sample: Sample, temperature: float) -> tuple[bytes, bytes, float]:
-        return row_key(sample.token_ids), sample.loss_mask.tobytes(), temperature
+        return row_key(sample.keyed_ids), sample.loss_mask.tobytes(), temperature
 
     def has_scored(self, samples: Sequence[Sample], temperature: float) -> bool:
         return all(self._key(sample, temperature) in self._scored for sample in samples)

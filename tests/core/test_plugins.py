@@ -210,6 +210,7 @@ def test_a_sampler_speaks_only_for_sampling(parrot, make_client):
         Feature.IN_FLIGHT_SYNC,
         Feature.PENALTIES,
         Feature.TOP_LOGPROBS,
+        Feature.IMAGES,
     }
 
 

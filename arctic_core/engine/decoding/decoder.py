@@ -27,6 +27,8 @@ class Continuation:
     prompt_key: str
     max_tokens: int
     token_ids: list[int] = field(default_factory=list)
+    position_shift: int = 0
+    """From a reply token's index to its position. With M-RoPE, an image takes fewer positions than tokens."""
 
     @property
     def length(self) -> int:

@@ -38,7 +38,7 @@ class PrefillAttention(AttentionPlan):
         self, kv: KVCache, tree: PrefixTree, starts: Sequence[int], slots: Ints, model: CausalLM
     ) -> None:
         device = model.device
-        self._plan = model.tree_attention(tree, device, starts)
+        self._plan = model.attention_plan(tree, starts)
         self.computed: Ints = np.concatenate(list(map(np.arange, starts, tree.bounds[1:])))
         """The tokens to run through the model."""
         self._kv, self._layer = kv, 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic
 
 import numpy as np
@@ -104,7 +105,7 @@ class PlainDecoder(Decoder[Row]):
         places: dict[bytes, int] = {}
         copies = [places.setdefault(row_key(row), len(places)) for row in rows]
         firsts = np.unique(copies, return_index=True)[1]
-        token_ids = np.array([np.pad(rows[index], (batch.padding[index], 0), "edge") for index in firsts])
+        token_ids = np.array([_padded(rows[index], batch.padding[index]) for index in firsts])
         logits = self._feed(batch, token_ids, batch.padding[firsts])
         if len(firsts) < len(rows):
             self._select(batch, copies)
@@ -121,10 +122,17 @@ class PlainDecoder(Decoder[Row]):
         # Without a mask, a few architectures build no causal one. A recurrent state has no padding to hide.
         if batch.cache is None or (padding.any() and argument == "past_key_values"):
             inputs["attention_mask"] = self.model.on_device((positions >= 0).astype(np.int64))
-        if padding.any() and self.model.takes_positions:
+        vision, run = self.model.vision, self.model.run
+        if vision and token_ids.min() < 0:
+            own = np.stack(vision.stacked_positions(list(token_ids)), 1) - padding[:, None]
+            run = partial(self.model.run_with_images, token_ids, own.clip(0))
+        elif vision or (padding.any() and self.model.takes_positions):
+            # Without positions, a model with M-RoPE would shift these rows as it did its last with images.
+            if batch.cache is not None:
+                positions += np.array([row.position_shift for row in batch.rows])[:, None]
             inputs["position_ids"] = self.model.on_device(positions[:, -token_ids.shape[1] :].clip(0))
         with self.model.head_input(lambda hidden: hidden[:, -1:]):
-            output = self.model.run(**inputs, **caching)
+            output = run(**inputs, **caching)
         batch.cache = output[argument] if argument else None
         logits: Tensor = output.logits[:, -1]
         return logits.float()
@@ -144,6 +152,10 @@ class PlainDecoder(Decoder[Row]):
                 self._select(batch, kept)
             batch.rows, batch.padding = [batch.rows[index] for index in kept], batch.padding[kept]
         self._batches = [batch for batch in self._batches if batch.rows]
+
+
+def _padded(row: Ints, count: int) -> Ints:
+    return np.pad(row, (count, 0), constant_values=max(0, row[0]))  # an image's key would be one more image
 
 
 def _num_tokens(batches: list[_Batch[Row]], ahead: int) -> int:

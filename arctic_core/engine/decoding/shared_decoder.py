@@ -122,7 +122,7 @@ class SharedDecoder(Decoder[Row]):
             tree = PrefixTree.of([prefix.token_ids for prefix in batch])
             plan = PrefillAttention(self.kv, tree, *self._place(tree, batch), self.model)
             hidden = self.model.packed_hidden_states(
-                tree.token_ids[plan.computed], tree.positions[plan.computed], plan
+                tree.token_ids[plan.computed], self.model.positions(tree)[:, plan.computed], plan
             )
             last = np.searchsorted(plan.computed, [path[-1] for path in tree.paths])
             logits = self.model.logits(hidden[self.model.on_device(last)])
@@ -176,7 +176,8 @@ class SharedDecoder(Decoder[Row]):
             if len(groups.get(key, ())) > 1
         ]
         plan = DecodeAttention(self.kv, own, shared, self.model.device)
-        logits: Tensor = self.model.run_packed(latest, plan.positions, plan).logits[0]
+        positions = plan.positions + [row.position_shift for row in self.running]
+        logits: Tensor = self.model.run_packed(latest, positions, plan).logits[0]
         return logits.float()
 
     def release(

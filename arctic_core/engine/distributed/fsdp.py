@@ -19,7 +19,7 @@ from arctic_core.engine.devices import keep_tensors_off_the_heap, release_memory
 from arctic_core.engine.distributed import fsdp_backports
 from arctic_core.engine.distributed.roll_call import RollCall
 from arctic_core.engine.distributed.shards import Shards
-from arctic_core.engine.loading.text_part import other_towers, repeated_layers
+from arctic_core.engine.loading.text_part import other_towers, repeated_layers, text_decoder
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.precision import named_tensors, with_rounded
 from arctic_core.errors import OtherWorkerError
@@ -125,6 +125,8 @@ class FsdpShards(Shards):
         layers = repeated_layers(module)
         # A tower that text never reaches is then never gathered, and gets no gradient and no weight decay.
         towers = [tower for tower in other_towers(module) if tower not in layers]
+        if model.vision:  # workers encode different numbers of images, so that must take no collective
+            layers, towers = repeated_layers(text_decoder(module)), []
         units = [divide(layer, reshard_after_forward=True) for layer in [*reversed(layers), *towers]]
         self._root: Any = divide(_Root(module), reshard_after_forward=False)
         self._units = [*units, self._root]

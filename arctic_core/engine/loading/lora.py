@@ -13,7 +13,7 @@ from torch import nn
 
 from arctic_core.api.config import ArcticRLClientConfig, LoraConfig
 from arctic_core.engine.loading import fused_lora, pretrained
-from arctic_core.engine.loading.text_part import share_text_layers
+from arctic_core.engine.loading.text_part import other_towers, share_text_layers
 from arctic_core.errors import ConfigError
 
 logger = logging.getLogger(__name__)
@@ -33,6 +33,8 @@ def _seeded_and_quiet(seed: int) -> Iterator[None]:
 
 def add_adapter(module: Any, config: ArcticRLClientConfig, lora: LoraConfig, *, for_training: bool) -> Any:
     """Freezes `module` and returns peft's wrapper, which saves the adapter."""
+    frozen = other_towers(module) if config.images and config.freeze_vision_tower else []
+    lora = _excluding(lora, [path for path, layer in module.named_modules() if layer in frozen])
     experts, head = _stacked_experts(module), module.get_output_embeddings()
     linear = [
         path for path, layer in module.named_modules() if type(layer) is nn.Linear and layer is not head
@@ -42,6 +44,8 @@ def add_adapter(module: Any, config: ArcticRLClientConfig, lora: LoraConfig, *, 
             wrapper = _saved_adapter(module, config, lora, lora.adapter_path, for_training=for_training)
         else:
             wrapper = _new_adapter(module, lora, experts)
+    if any(weight.requires_grad for tower in frozen for weight in tower.parameters()):
+        raise ConfigError("This LoRA adapter reaches the vision tower. Set freeze_vision_tower=False.")
     if for_training and not lora.adapter_path:
         _report_surprises(lora, linear, _adapted(module))
     if for_training and (left_out := experts - _adapted(module)):
@@ -51,6 +55,16 @@ def add_adapter(module: Any, config: ArcticRLClientConfig, lora: LoraConfig, *, 
             _last_two_parts(left_out),
         )
     return wrapper
+
+
+def _excluding(lora: LoraConfig, paths: list[str]) -> LoraConfig:
+    if not paths:
+        return lora
+    given = lora.exclude_modules or ()
+    patterns = [given] if isinstance(given, str) else [rf"(.*\.)?{re.escape(name)}" for name in given]
+    return lora.replace(
+        exclude_modules="|".join([*patterns, *(rf"{re.escape(path)}(\..*)?" for path in paths)])
+    )
 
 
 def _report_surprises(lora: LoraConfig, linear: list[str], adapted: set[str]) -> None:

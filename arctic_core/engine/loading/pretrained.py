@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, Genera
 
 from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.model_files import DEFAULT_MAX_SEQ_LEN, LENGTH_KEYS, position_limit, rope_blocks
+from arctic_core.api.pictures import require_vision_extra
 from arctic_core.engine.loading.source import Source
 from arctic_core.engine.loading.stored_weights import StoredWeights, quantization
 from arctic_core.errors import ArcticError, ModelError
@@ -62,6 +63,13 @@ def load_architecture(config: ArcticRLClientConfig) -> Any:
             raise
         _refuse_adapter(config.model_name, ask_the_hub=False)
         quantization(Source.of(config.model_name))
+    if config.images:
+        require_vision_extra()
+        if getattr(architecture, "image_token_id", None) is None:
+            raise ModelError(
+                f"model_name={config.model_name!r} takes no images. Use a vision-language model, or set "
+                "images=False for this one."
+            )
     return architecture
 
 
@@ -120,7 +128,7 @@ def load_module(
     """`whole` asks for a multimodal checkpoint's own class, once its text part is known to be complete."""
     architecture = load_architecture(config)
     with as_model_error(config):
-        auto_class = _auto_class(architecture, whole=whole)
+        auto_class = _auto_class(architecture, whole=whole or config.images)
         module, missing = load_as(auto_class, config, architecture, dtype, deferred=deferred)
     if not whole:
         refuse_missing(config, missing)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from arctic_core.engine.loading.text_part import repeated_layers
+from arctic_core.engine.loading.text_part import repeated_layers, text_decoder
 from arctic_core.engine.model.causal_lm import CausalLM
 from arctic_core.engine.model.saved_tensors import recomputing
 from arctic_core.errors import ConfigError
@@ -20,6 +20,8 @@ from arctic_core.errors import ConfigError
 SAVED_WIDTHS_PER_LAYER = 16
 # On fewer tokens, what a layer saves whatever their number would distort a measurement.
 FEWEST_MEASURED_TOKENS = 32
+# Of the budget, what a vision tower may take before the decoder runs.
+IMAGE_SHARE = 0.5
 
 
 class ActivationCheckpointing:
@@ -40,8 +42,12 @@ class ActivationCheckpointing:
         self._typical = SAVED_WIDTHS_PER_LAYER * width * model.dtype.itemsize
         self._num_layers = max(1, getattr(model.architecture, "num_hidden_layers", None) or len(layers))
         self._measured: dict[nn.Module, int] = {}
+        self.image_bytes = 0
+        """What the vision tower has saved in the present pass, and in those that are waiting."""
+        of_text = repeated_layers(text_decoder(model.module)) if model.vision else layers
         for layer in layers:
-            layer.forward = partial(self._run, layer, layer.forward)
+            run = partial(self._run, layer) if layer in of_text else self._run_on_image
+            layer.forward = partial(run, layer.forward)
 
     @property
     def bytes_per_token(self) -> int:
@@ -49,12 +55,25 @@ class ActivationCheckpointing:
         sizes = self._measured.values()
         return sum(sizes) + max(0, self._num_layers - len(sizes)) * max(sizes, default=self._typical)
 
+    def _run_on_image(self, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        """An image has many more patches than tokens, so the tower's activations are counted apart."""
+        hidden = arguments[0] if arguments else keywords["hidden_states"]
+        size = SAVED_WIDTHS_PER_LAYER * hidden.nbytes
+        is_too_large = self.image_bytes + size > IMAGE_SHARE * self.budget
+        if torch.is_grad_enabled() and (is_too_large if self._setting == "auto" else self._setting):
+            self.image_bytes += hidden.nbytes
+            return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
+        self.image_bytes += size * torch.is_grad_enabled()
+        return forward(*arguments, **keywords)
+
     def _run(self, layer: nn.Module, forward: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*arguments, **keywords)
         hidden = arguments[0] if arguments else keywords["hidden_states"]
         num_tokens = hidden.shape[:-1].numel()
-        is_too_large = (num_tokens + self.num_held_tokens) * self.bytes_per_token > self.budget
+        is_too_large = (
+            num_tokens + self.num_held_tokens
+        ) * self.bytes_per_token > self.budget - self.image_bytes
         if is_too_large if self._setting == "auto" else self._setting:
             return checkpoint(partial(forward, **keywords), *arguments, use_reentrant=False)
         if layer in self._measured or num_tokens < FEWEST_MEASURED_TOKENS:

@@ -45,6 +45,7 @@ class ActivationCache:
 
     def keep(self, rows: Sequence[Ints], states: Activations) -> None:
         self._cached[self._key(rows)] = states
+        self._num_bytes += self._checkpointing.image_bytes
 
     def narrow_to(self, micro_batches: Iterable[Sequence[Ints]]) -> None:
         """Frees all but these, which are about to be trained on. They are read only if any was scored."""

@@ -1,9 +1,9 @@
 """A stock transformers model, cut in two at its output head so that logits are made only where needed."""
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import numpy as np
@@ -12,10 +12,11 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.images import Image
 from arctic_core.api.samples import Ints
 from arctic_core.engine.devices import pick_dtype, to_device
 from arctic_core.engine.loading import lora, pretrained, scalar_head
-from arctic_core.engine.loading.text_part import output_head, text_decoder
+from arctic_core.engine.loading.text_part import other_towers, output_head, text_decoder
 from arctic_core.engine.model import onednn
 from arctic_core.engine.model.attention import AttentionPlan, use_attention_plan
 from arctic_core.engine.model.long_prefix import PrefixAttention, PrefixKV
@@ -23,6 +24,8 @@ from arctic_core.engine.model.packed_linear import PackedLinears
 from arctic_core.engine.model.packing import PrefixTree, num_unique_tokens, padded_batches, shared_batches
 from arctic_core.engine.model.precision import names_to_round
 from arctic_core.engine.model.tree_attention import TreeAttention
+from arctic_core.engine.model.vision import Vision
+from arctic_core.errors import ModelError
 
 # A CPU is no faster on more tokens than this at once, and activations grow with them.
 ENOUGH_CPU_TOKENS = 512
@@ -60,6 +63,8 @@ class CausalLM:
         self.adapter = config.lora and lora.add_adapter(
             self.module, config, config.lora, for_training=fp32_weights
         )
+        for tower in other_towers(self.module) if config.images and config.freeze_vision_tower else ():
+            tower.requires_grad_(False)
         self._trained_names = {
             name for name, weight in self.module.named_parameters() if weight.requires_grad
         }
@@ -81,6 +86,12 @@ class CausalLM:
         switch = pretrained.rope_switch_length(self.architecture)
         self.rope_switch = switch if switch and switch < self.max_seq_len else None
         self.takes_positions = "position_ids" in inspect.signature(self.module.forward).parameters
+        if config.images and not hasattr(self.module.base_model, "get_image_features"):
+            raise ModelError(
+                f"model_name={config.model_name!r} loads as {type(self.module).__name__}, which takes no "
+                "images. Use another model, or set images=False for this one."
+            )
+        self.vision = Vision(self.module, device, self.dtype) if config.images else None
 
         self.shares_prompts = False
         self.computes_prefix_apart = False
@@ -108,6 +119,20 @@ class CausalLM:
     def on_device(self, array: Any) -> Tensor:
         return to_device(array, self.device)
 
+    def hold(self, images: Iterable[Image]) -> list[Image]:
+        """Rows may have these images' keys for as long as the caller keeps the result."""
+        return self.vision.hold(images) if self.vision else []
+
+    @contextmanager
+    def holding(self, images: Iterable[Image]) -> Iterator[None]:
+        held = self.hold(images)
+        yield
+        held.clear()
+
+    def forget_images(self) -> None:
+        if self.vision:
+            self.vision.encoder.forget()
+
     def micro_batches(
         self, rows: Sequence[Ints], full_lengths: Sequence[int], num_known: Sequence[int] = ()
     ) -> Iterator[list[int]]:
@@ -133,17 +158,40 @@ class CausalLM:
         """
         if self.shares_prompts:
             tree, start = PrefixTree.of(rows), past.length if past else 0
-            plan = self.tree_attention(tree, self.device, [start, *tree.bounds[1:-1]])
+            plan = self.attention_plan(tree, [start, *tree.bounds[1:-1]])
             plan = PrefixAttention(plan, past, record) if past or record else plan
-            hidden = self.packed_hidden_states(tree.token_ids[start:], tree.positions[start:], plan)
+            hidden = self.packed_hidden_states(tree.token_ids[start:], self.positions(tree)[:, start:], plan)
             return hidden, [path - start for path in tree.paths] if start else tree.paths
         inputs = self.padded_inputs(rows)
         width = inputs["input_ids"].shape[1]
         paths = [index * width + np.arange(len(row)) for index, row in enumerate(rows)]
+        if self.vision and any(row.min() < 0 for row in rows):
+            padded = np.array([np.pad(row, (0, width - len(row))) for row in rows])
+            run = partial(
+                self.run_with_images, padded, np.stack(self.vision.stacked_positions(list(padded)), 1)
+            )
+            return self._until_head(lambda: run(attention_mask=inputs["attention_mask"])), paths
         return self._until_head(lambda: self.run(**inputs)), paths
 
+    def attention_plan(self, tree: PrefixTree, starts: Sequence[int]) -> AttentionPlan:
+        if self.vision and self.vision.is_bidirectional and tree.token_ids.min() < 0:
+            return TreeAttention(tree, self.device, starts, self.vision.token_ids(tree.token_ids)[1])
+        return self.tree_attention(tree, self.device, starts)
+
+    def positions(self, tree: PrefixTree) -> Ints:
+        """[axes, tokens], as the model's position encoding takes them."""
+        if not self.vision or tree.token_ids.min() >= 0:
+            return tree.positions[None]
+        by_row = self.vision.stacked_positions([tree.token_ids[path] for path in tree.paths])
+        pairs = zip(by_row, np.diff(tree.bounds), strict=True)
+        return np.concatenate([own[:, own.shape[1] - num_added :] for own, num_added in pairs], 1)
+
     def packed_hidden_states(self, token_ids: Ints, positions: Ints, plan: AttentionPlan) -> Tensor:
-        return self._until_head(lambda: self.run_packed(token_ids, positions, plan))
+        if token_ids.min(initial=0) >= 0:
+            return self._until_head(lambda: self.run_packed(token_ids, positions[0], plan))
+        run = partial(self.run_with_images, token_ids[None], positions[:, None])
+        with use_attention_plan(plan):
+            return self._until_head(lambda: run(attention_mask=self.on_device(np.ones_like(token_ids))[None]))
 
     def logits(self, hidden: Tensor) -> Tensor:
         """fp32 logits for some of the rows that `hidden_states` gave."""
@@ -163,6 +211,12 @@ class CausalLM:
 
     def run(self, **inputs: Any) -> Any:
         return self.module(**{"use_cache": False, **inputs})
+
+    def run_with_images(self, rows: Ints, positions: Ints, **inputs: Any) -> Any:
+        assert self.vision is not None
+        # An attention plan knows the images already, and the model's own mask would be for unpacked rows.
+        with self.vision.inputs(rows, positions, with_token_types=not self.shares_prompts) as own:
+            return self.run(**inputs | own)
 
     def run_packed(self, token_ids: Ints | Tensor, positions: Ints, plan: AttentionPlan) -> Any:
         row = (token_ids if isinstance(token_ids, Tensor) else self.on_device(token_ids))[None]

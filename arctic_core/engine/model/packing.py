@@ -7,6 +7,7 @@ from typing import Self
 
 import numpy as np
 
+from arctic_core.api.batch import split_by_budget
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Ints
 
@@ -53,13 +54,13 @@ def shared_batches(
 
 def padded_batches(rows: Sequence[Ints], limit: int, apart: Sequence[bool]) -> Iterator[list[int]]:
     """Row numbers in micro-batches of at most `limit` padded tokens, each with one value of `apart`."""
-    order = sorted(range(len(rows)), key=lambda index: (apart[index], -len(rows[index])))
+    # Rows with the same first image stay side by side, so that its features are not held for long.
+    images = [int(row[(row < 0).argmax()].clip(max=0)) for row in rows]
+    order = sorted(range(len(rows)), key=lambda index: (apart[index], images[index], -len(rows[index])))
     for _, side in groupby(order, key=lambda index: apart[index]):
-        indices, start = list(side), 0
-        while start < len(indices):
-            count = max(1, limit // len(rows[indices[start]]))
-            yield indices[start : start + count]
-            start += count
+        indices = list(side)
+        lengths = [len(rows[index]) for index in indices]
+        yield from (indices[run] for run in split_by_budget(lengths, limit, len(indices), padded=True))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
@@ -74,9 +75,25 @@ def _tiles(tree: PrefixTree, starts: Sequence[int], tile_tokens: int) -> Iterato
         yield tile
 
 
+def _block_starts(tree: PrefixTree, in_block: NDArray[np.bool_]) -> Ints:
+    """The first token that sees each token."""
+    indices = np.arange(len(in_block))
+    continues = in_block[1:] & in_block[:-1] & (tree.subtree_ends[:-1] > indices[1:])
+    return np.maximum.accumulate(np.where(np.append(False, continues), 0, indices))
+
+
 class TreeAttention(AttentionPlan):
-    def __init__(self, tree: PrefixTree, device: torch.device, starts: Sequence[int] = ()) -> None:
-        """`starts` has each row's first token with a query. Its earlier ones bring only keys and values."""
+    def __init__(
+        self,
+        tree: PrefixTree,
+        device: torch.device,
+        starts: Sequence[int] = (),
+        in_block: NDArray[np.bool_] | None = None,
+    ) -> None:
+        """`starts` has each row's first token with a query. Its earlier ones bring only keys and values.
+
+        The tokens of each run that `in_block` marks all see each other. No row branches off within one.
+        """
         self._tiles = list(_tiles(tree, starts or tree.bounds[:-1], TILE_TOKENS[device.type]))
         keys = [tile.keys for tile in self._tiles]
         self._query_counts = [tile.num_queries for tile in self._tiles]
@@ -85,6 +102,7 @@ class TreeAttention(AttentionPlan):
         self._tile_keys = self._key_indices.split(self._key_counts)
         self._positions = to_device(tree.positions, device)
         self._subtree_ends = to_device(tree.subtree_ends, device)
+        self._block_starts = None if in_block is None else to_device(_block_starts(tree, in_block), device)
         self._longest_row = max(map(len, tree.paths))
         self._masks: dict[object, Tensor] = {}
 
@@ -127,7 +145,8 @@ class TreeAttention(AttentionPlan):
     ) -> Tensor:
         tile, keys = self._tiles[index], self._tile_keys[index]
         fused = not params.softcap and params.sinks is None
-        if fused and limit is None and tile.is_chain and len(tile.ancestors) <= tile.num_queries:
+        is_causal = limit is None and self._block_starts is None
+        if fused and is_causal and tile.is_chain and len(tile.ancestors) <= tile.num_queries:
             return _fused_attention(query, key, value, None, params)
         attend = _fused_attention if fused else _explicit_attention
         step = max(1, MAX_SCORES // (len(keys) * (1 if fused else query.shape[1])))
@@ -140,7 +159,7 @@ class TreeAttention(AttentionPlan):
         def attend_slice(offset: int, part: Tensor, key: Tensor, value: Tensor) -> Tensor:
             own = len(tile.ancestors) + offset
             reach = limit.window if limit and limit.window and tile.is_chain else len(keys)
-            seen = slice(max(0, own + 1 - reach), own + part.shape[2])
+            seen = slice(max(0, own + 1 - reach), own + part.shape[2] if self._block_starts is None else None)
             mask = self._mask(tile.start + offset, part, keys[seen], limit)
             return attend(part, key[:, :, seen], value[:, :, seen], mask, params)
 
@@ -152,9 +171,10 @@ class TreeAttention(AttentionPlan):
 
     def _mask(self, start: int, query: Tensor, keys: Tensor, limit: MaskRule | None) -> Tensor:
         queries = torch.arange(start, start + query.shape[2], device=keys.device)[:, None]
-        visible = (keys <= queries) & (queries < self._subtree_ends[keys])
+        first_readers = keys if self._block_starts is None else self._block_starts[keys]
+        visible = (first_readers <= queries) & (queries < self._subtree_ends[keys])
         if limit is not None:
-            visible &= limit.allows(self._positions[queries], self._positions[keys])
+            visible &= limit.allows(self._positions[queries], self._positions[keys]) | (keys > queries)
         return additive_mask(visible, query.dtype)
 
 

@@ -1,17 +1,12 @@
-"""Further columns of a sample, named outputs, and the one key that decides what rows share."""
+"""Further columns of a sample, and named outputs."""
 
 import dataclasses
-import itertools
 
 import numpy as np
 import pytest
 import torch
 
 from arctic_core import InputError, Loss, Sample, hookimpl, register_plugin
-from arctic_core.api import row_keys
-from arctic_core.api.sampling_params import SamplingParams, sequence_requests
-from arctic_core.engine.model.causal_lm import CausalLM
-from arctic_plugins.adapter.policy import Policy
 from tests.support import reference
 
 LARGE = 2**40 + 1  # which float32 would round to an even number
@@ -104,44 +99,3 @@ def test_a_column_that_is_missing_or_uneven_is_refused():
         Chosen().batch([narrow, Sample([4, 5])])
     with pytest.raises(InputError, match="options have the shapes"):
         Chosen().batch([narrow, wide])
-
-
-def test_rows_whose_keys_differ_share_nothing(client, monkeypatch):
-    """As if each row had an image of its own behind the same tokens."""
-    prompt, computed, real = list(range(4, 24)), [], CausalLM.packed_hidden_states
-    samples, policy = [Sample(prompt)] * 3, Policy(client)
-
-    def counting(self, token_ids, *others):
-        computed.append(len(token_ids))
-        return real(self, token_ids, *others)
-
-    def tokens_computed_by(op):
-        computed.clear()
-        op().result()
-        return sum(computed)
-
-    def sharing():
-        policy.score(samples, 1.0)
-        return (
-            tokens_computed_by(lambda: client.fwd_no_grad(samples)),
-            tokens_computed_by(lambda: client.generate([prompt] * 3, {"max_tokens": 1})),
-            tokens_computed_by(lambda: client.generate([prompt], {"max_tokens": 1})),
-            policy.has_scored(samples, 1.0),
-        )
-
-    def seed():
-        return sequence_requests([prompt], SamplingParams(seed=0), client.capabilities)[0].seed
-
-    monkeypatch.setattr(CausalLM, "packed_hidden_states", counting)
-    assert (sharing(), seed()) == ((19, 20, 0, True), seed())
-
-    numbers, known = itertools.count(1), {}
-
-    def own_keys(row):
-        return row + 1000 * known.setdefault(id(row), (next(numbers), row))[0]
-
-    monkeypatch.setattr(row_keys, "position_keys", own_keys)
-    samples = [Sample(prompt) for _ in range(3)]
-    assert sharing()[:3] == (57, 60, 20)
-    assert not policy.has_scored([Sample(prompt)], 1.0)
-    assert seed() != seed()

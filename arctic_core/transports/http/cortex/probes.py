@@ -35,6 +35,7 @@ NEVER = frozenset(
         Feature.IN_FLIGHT_SYNC,
         Feature.TOP_K_SCORING,
         Feature.CANDIDATE_SCORING,
+        Feature.IMAGES,
     }
 )
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
