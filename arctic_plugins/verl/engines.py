@@ -40,6 +40,8 @@ MEGATRON_LORA = {
     "lora.target_modules": ["linear_qkv", "linear_proj", "linear_fc1", "linear_fc2"],
     "lora.type": "lora",
 }
+POSITIONS = "max_position_embeddings"
+MODEL_OVERRIDES = ("attn_implementation", POSITIONS)
 # Each engine's ways to keep the optimizer's state on the host.
 OFFLOAD_KEYS = ("optimizer_offload", "offload_policy", "enable_fsdp_offload")
 EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts")
@@ -154,7 +156,7 @@ class Engine:
             )
         found += self._unsupported(self.engine, {"forward_only": (False,)})
         found += self._unsupported(self.model, MODEL_SUPPORTED)
-        if changed := sorted(set(self._read(f"{self.model}.override_config", {})) - {"attn_implementation"}):
+        if changed := sorted(set(self._read(f"{self.model}.override_config", {})) - {*MODEL_OVERRIDES}):
             found.append(f"{self.model}.override_config with {changed} (edit the model's config.json)")
         return found + self._lora_problems() + optimizers.problems(self._optim, self.optim)
 
@@ -202,10 +204,8 @@ class Engine:
 
     def settings(self, *, config_only: bool = False) -> dict[str, Any]:
         """The client's settings for this as the policy."""
-        if self._kind is MEGATRON and not config_only:
-            megatron.name_frozen_bias(
-                self._read(self.engine), _architecture(self._read(f"{self.model}.path"))
-            )
+        if not config_only:
+            self._check_against_the_model()
         recomputes = self._read(f"{self.model}.enable_gradient_checkpointing")
         recomputes |= bool(self._read(f"{self.engine}.override_transformer_config.recompute_granularity"))
         offloads = any(self._read(f"{self.engine}.{key}") for key in OFFLOAD_KEYS)
@@ -220,6 +220,19 @@ class Engine:
             "activation_checkpointing": "auto" if recomputes else False,
             "offload_optimizer": offloads,
         }
+
+    def _check_against_the_model(self) -> None:
+        positions = self._read(key := f"{self.model}.override_config.{POSITIONS}")
+        if not (positions or self._kind is MEGATRON):
+            return
+        architecture = _architecture(self._read(f"{self.model}.path"))
+        if self._kind is MEGATRON:
+            megatron.name_frozen_bias(self._read(self.engine), architecture)
+        # Plain rotary positions do not depend on it, and the client refuses rows beyond the model's limit.
+        rope = architecture.get("rope_scaling") or architecture.get("rope_parameters") or {}
+        is_scaled = bool(rope) and rope.get("rope_type", rope.get("type")) not in ("default", "mrope")
+        if is_scaled and positions not in (None, architecture.get(POSITIONS)):
+            remote_backend.refuse([f"{key} for a model with scaled positions (edit the model's config.json)"])
 
     def _size(self, name: str | None) -> tuple[str, int]:
         keys = [f"{section}.{name}" for section in (self.engine, self.role) if section and name]

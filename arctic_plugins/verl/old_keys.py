@@ -19,6 +19,10 @@ def translate(block: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
         new["comm_protocol"] = new.get("comm_protocol") or OLD_PROTOCOLS.get(protocol, protocol)
     if (seed := old.pop("train.determinism.seed", None)) is not None:
         new.setdefault("seed", seed)
+    offload = "train.deepspeed.zero_optimization.offload_optimizer.device"
+    if old.get(offload) == "cpu" and new.get("backend") != "cortex":
+        del old[offload]
+        new.setdefault("offload_optimizer", True)
     new["cortex"] = dict(new.get("cortex") or {})
     if new["cortex"].pop("max_seq_len", None):  # verl's own lengths say what the run needs
         old["cortex.max_seq_len"] = True

@@ -71,8 +71,10 @@ def _restore(config: DictConfig, name: str, overrides: Sequence[str], stated: Co
 
 def fit_helpers(config: DictConfig, stated: Collection[str] = ()) -> None:
     written = _as_written(config)
+    sections = {key.rpartition(".")[0] for key in written}
     for key, value in keys.own_defaults("arctic_helpers").items():
-        if written.get(key) == keys.verl_defaults().get(key) and not _is_stated(key, stated):
+        is_usual = written.get(key) == keys.verl_defaults().get(key) and key not in sections
+        if is_usual and not _is_stated(key, stated):
             OmegaConf.update(config, key, value, force_add=True)
 
 

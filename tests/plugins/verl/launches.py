@@ -18,7 +18,7 @@ def launcher_in(tmp_path, tiny_model, num_problems=8):
     problems = [{"question": f"What is {n} + {n}?", "answer": f"#### {2 * n}"} for n in range(num_problems)]
     (tmp_path / "problems.jsonl").write_text("\n".join(map(json.dumps, problems)))
 
-    def launch(*overrides, reward="vowels", meanwhile=lambda process: None, **variables):
+    def launch(*overrides, reward="vowels", as_a_script=False, meanwhile=lambda process: None, **variables):
         settings = [
             f"actor_rollout_ref.model.path={tiny_model()}",
             f"reward.custom_reward_function.path={users_code.__file__}",
@@ -29,10 +29,13 @@ def launcher_in(tmp_path, tiny_model, num_problems=8):
             *("actor_rollout_ref.actor.optim.lr=1e-3", "trainer.default_local_dir=run", *overrides),
         ]
         command = [Path(sys.executable).with_name("arctic-rl"), "run", "--verbose", "verl/gsm8k", *settings]
-        if OLD_MODULE.items() <= variables.items():
+        if as_a_script or OLD_MODULE.items() <= variables.items():
             recipe = load_recipe("verl/gsm8k")
-            command = recipe.framework.command(recipe.settings, settings)
-            del command[3:5]  # --config-name arctic_ppo
+            stock = recipe.framework.command(recipe.settings, settings)
+            del stock[3:5]  # --config-name arctic_ppo
+            command = (
+                [*command[:3], "--", "uv", "run", "--frozen", "python3", *stock[1:]] if as_a_script else stock
+            )
         log, metrics = tmp_path / "log.txt", tmp_path / "metrics.jsonl"
         metrics.write_text("")
         path = os.pathsep.join(

@@ -102,6 +102,13 @@ def test_experts_that_would_share_an_adapter_are_found_in_the_model(recipe, tiny
     assert client_config(recipe("megatron", **changes, **{"model.lora.share_expert_adapters": False})).lora
 
 
+def test_the_number_of_positions_matters_only_where_they_are_scaled(recipe, tiny_model):
+    changes = {"model.override_config.max_position_embeddings": 512}
+    client_config(recipe("veomni", **changes))
+    with pytest.raises(ConfigError, match="scaled positions"):
+        client_config(recipe("veomni", **changes, **{"model.path": tiny_model("phi3")}))
+
+
 @pytest.mark.parametrize(
     ("engine", "changes", "message"),
     [

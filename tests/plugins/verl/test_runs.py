@@ -149,7 +149,17 @@ class TestARunThatWasKilledOnCortex:
 
 
 def test_rollouts_that_keep_failing_stop_the_run_with_their_cause(run):
-    result, metrics = run("trainer.val_before_train=false", "data.shuffle=false", reward="broken")
+    """Launched as verl's own Megatron scripts are, which no other run is."""
+    result, metrics = run(
+        *("trainer.val_before_train=false", "data.shuffle=false", "model_engine=megatron"),
+        *("actor_rollout_ref.actor.use_dynamic_bsz=true", "actor_rollout_ref.rollout.name=vllm"),
+        *(
+            "actor_rollout_ref.model.lora.rank=4",
+            "ray_kwargs.ray_init.runtime_env.py_executable=uv run --frozen",
+        ),
+        reward="broken",
+        as_a_script=True,
+    )
     assert result.returncode != 0
     assert not metrics
     assert re.search(

@@ -112,6 +112,7 @@ def test_lora_and_the_keys_of_arctic_platform(verl_config, caplog):
         "train.determinism.seed=7",
         "train.zorro_train.enable=true",
         "colocate=false",
+        "train.deepspeed.zero_optimization.offload_optimizer.device=cpu",
     ]
     lora = ["lora_rank=4", "lora_alpha=8", "target_modules=[q_proj,v_proj]"]
     config = client_config(
@@ -119,7 +120,12 @@ def test_lora_and_the_keys_of_arctic_platform(verl_config, caplog):
             *(f"remote_backend.{key}" for key in old), *(f"actor_rollout_ref.model.{key}" for key in lora)
         )
     )
-    assert (config.comm_protocol, config.seed, config.colocate) == ("ray", 7, False)
+    assert (config.comm_protocol, config.seed, config.colocate, config.offload_optimizer) == (
+        "ray",
+        7,
+        False,
+        True,
+    )
     assert config.lora == LoraConfig(rank=4, alpha=8, target_modules=("q_proj", "v_proj"))
     assert caplog.messages == ["These have no effect: remote_backend.train.zorro_train.enable."]
 

@@ -19,8 +19,3 @@ actor_rollout_ref:
     agent:
       # verl lacks the key, so recipes add it with a "+". Ours is filled in later.
       agent_loop_manager_class: null
-
-data:
-  # A data set gets only this block.
-  task: ${task}
-  task_scorer: ${reward.custom_reward_function.path}

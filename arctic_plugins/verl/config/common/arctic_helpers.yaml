@@ -6,6 +6,9 @@ actor_rollout_ref:
       num_workers: "${arctic.num_workers:}"
       agent_loop_manager_class: arctic_plugins.verl.agent_loops.ArcticLoopManager
 data:
+  # A data set gets only this block.
+  task: ${oc.select:task,null}
+  task_scorer: ${reward.custom_reward_function.path}
   dataloader_num_workers: 0
 reward:
   num_workers: "${arctic.num_workers:}"
