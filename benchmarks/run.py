@@ -23,6 +23,7 @@ REMOTE = {"Ray": "ray", "HTTP": "http", "Cortex-only": "cortex"}
 NUM_STEPS = 11
 # The cases that are scripts of their own.
 SCRIPTS = (
+    "ppo",
     "decoding",
     "long_prefix",
     "workers",
