@@ -1,10 +1,13 @@
 """Which workers a config asks for, in a sentence."""
 
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.jobs import Role
 
 
 def describe_plan(config: ArcticRLClientConfig) -> str:
     jobs = config.jobs
+    if config.lora and config.training_gpus and config.backend == "onprem":
+        jobs.pop(Role.LOG_PROB, None)  # the reference is the trainer with its adapter off
     workers = [
         f"{job.num_workers} {name}" + f" of {job.gpus_per_worker} GPUs each" * (job.gpus_per_worker > 1)
         for name, job in jobs.items()
