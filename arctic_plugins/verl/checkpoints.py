@@ -6,7 +6,7 @@ from typing import Any
 
 from omegaconf import DictConfig, OmegaConf
 
-from arctic_core import ConfigError, Fact, Origin
+from arctic_core import ArcticRLClientConfig, ConfigError, Fact, Origin
 from arctic_plugins.adapter.adaptive_kl import AdaptiveKL
 from arctic_plugins.adapter.critic import CRITIC, critic_of
 from arctic_plugins.adapter.policy import Policy, TrainedModel
@@ -14,7 +14,6 @@ from arctic_plugins.adapter.run_checkpoints import Layout, Part, RunCheckpoints
 from arctic_plugins.tasks import run_origin
 from arctic_plugins.verl.learner import delete_saved
 from arctic_plugins.verl.placement import PlacingTrainer
-from arctic_plugins.verl.settings import client_config
 from arctic_plugins.verl.task import task_of
 
 LAYOUT = Layout(
@@ -36,14 +35,14 @@ def _reward_fact(config: DictConfig) -> Fact:
     return run_origin.combined([fact], texts)
 
 
-def _origin(config: DictConfig, dataset: Any) -> Origin:
+def _origin(config: DictConfig, dataset: Any, client_config: ArcticRLClientConfig) -> Origin:
     data = config.data
     sources = OmegaConf.select(config, "task.train") or data.train_files
     names = [sources] if isinstance(sources, str) else sources
     # Without a seed, verl draws another subset at each launch.
     is_random = data.get("train_max_samples", -1) > 0 and data.shuffle and data.get("seed") is None
     fact = run_origin.data_fact(dataset, names, is_random=is_random)
-    return Origin.of(client_config(config), data=fact, reward=_reward_fact(config))
+    return Origin.of(client_config, data=fact, reward=_reward_fact(config))
 
 
 class CheckpointingTrainer(PlacingTrainer):
@@ -59,7 +58,7 @@ class CheckpointingTrainer(PlacingTrainer):
         self.run_checkpoints = run = RunCheckpoints(
             LAYOUT,
             trainer.default_local_dir,
-            _origin(self.config, self.train_dataset),
+            _origin(self.config, self.train_dataset, self.client_config),
             modes[trainer.resume_mode],
             saves=trainer.save_freq > 0 and not trainer.get("val_only"),
             has_critic=self.use_critic,

@@ -1,6 +1,6 @@
 """Puts our forwarder and rollout replica where verl's GPU worker and engine would be."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import ray
@@ -10,13 +10,13 @@ from verl.trainer.ppo import v1
 from verl.trainer.ppo.utils import Role as VerlRole
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
-from arctic_core import ConfigError
+from arctic_core import ArcticRLClientConfig, ConfigError
 from arctic_plugins.verl import gpus
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
 from arctic_plugins.verl.selection import NAME
-from arctic_plugins.verl.settings import check_supported
+from arctic_plugins.verl.settings import check_supported, client_config
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
 from arctic_plugins.verl.worker import ArcticWorker, CriticWorker
 
@@ -66,6 +66,11 @@ class PlacingTrainer(TrainerHooks, _Base):
         config.trainer.v1.trainer_mode = trainer_mode(config)
         super().__init__(config)
 
+    @cached_property
+    def client_config(self) -> ArcticRLClientConfig:
+        """Derived once, since that gives the notices."""
+        return client_config(self.config)
+
     def before_workers_start(self) -> None:
         has_critic = self.role_worker_mapping.pop(VerlRole.Critic, None)
         # Under LoRA, verl's remote-backend trainer leaves its GPU worker in one role, and ours in the last.
@@ -80,7 +85,7 @@ class PlacingTrainer(TrainerHooks, _Base):
 
     def _start_backend(self) -> Any:
         """Released verl has no trainer that does so. Returns the forwarder's actor class."""
-        self.backend = ArcticBackend.from_config(self.config)
+        self.backend = ArcticBackend.start(self.client_config, self.config)
         attached_replica: Any = partial(ArcticReplica, **self._attachment())
         RolloutReplicaRegistry.register(NAME, lambda: attached_replica)
         return self._attached(ArcticWorker)

@@ -9,7 +9,7 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.verl import gpus, modes, old_keys, upstream
+from arctic_plugins.verl import critic_settings, gpus, modes, old_keys, upstream
 from arctic_plugins.verl.engines import Engine
 from arctic_plugins.verl.selection import NAME, ROLLOUT_NAME, SAMPLERS
 
@@ -49,6 +49,7 @@ NO_EFFECT = {
     "actor_rollout_ref.rollout.do_sample": True,
     "actor_rollout_ref.rollout.over_sample_rate": 0,
     "algorithm.use_pf_ppo": False,
+    "critic.grad_clip": 1.0,
 }
 
 # The keys of `rollout` that verl hands to vLLM under the same names, with their defaults.
@@ -68,6 +69,8 @@ def _engines(config: DictConfig) -> list[Engine]:
     engines = [Engine.of_role(config, ACTOR, MODEL)]
     if need_reference_policy(config):
         engines.append(Engine.of_role(config, REF, MODEL, trained=False))
+    if need_critic(config):
+        engines.append(critic_settings.engine(config))
     return engines
 
 
@@ -83,11 +86,7 @@ def check_supported(config: DictConfig) -> None:
         problems += _async_problems(config)
     if (name := OmegaConf.select(config, ROLLOUT_NAME, default=NAME)) not in SAMPLERS:
         problems.append(f"{ROLLOUT_NAME}={name} (use {NAME}: the backend does the sampling)")
-    if need_critic(config):
-        problems.append(
-            f"a critic, from algorithm.adv_estimator={config.algorithm.adv_estimator} or critic.enable "
-            "(use an estimator such as grpo)"
-        )
+    problems += critic_settings.problems(config)
     if config.actor_rollout_ref.rollout.temperature <= 0:
         problems.append("actor_rollout_ref.rollout.temperature=0 in training (use a value above 0)")
     remote_backend.refuse(problems)
@@ -191,6 +190,7 @@ def _derived_settings(config: DictConfig) -> dict[str, Any]:
     rollout = config.actor_rollout_ref.rollout
     return {
         "log_prob_gpus": int(need_reference_policy(config)),
+        "models": critic_settings.models(config),
         "max_seq_len": rollout.max_model_len or rollout.prompt_length + rollout.response_length,
         "seed": rollout.seed,
         "max_tokens_per_micro_batch": config.actor_rollout_ref.actor.ppo_max_token_len_per_gpu,
