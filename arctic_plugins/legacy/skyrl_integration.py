@@ -11,6 +11,7 @@ from skyrl.train.trainer import RayPPOTrainer
 
 from arctic_core import ArcticRLClient, ArcticRLClientConfig, ConfigError
 from arctic_plugins.adapter import remote_backend, vllm_settings
+from arctic_plugins.adapter.placement import announce
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.legacy import upstream
 from arctic_plugins.legacy.config import LegacyConfig
@@ -27,6 +28,7 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "generator.step_wise_trajectories": (False,),
     "generator.zero_reward_on_non_stop": (False,),
     "trainer.algorithm.cispo.cispo_anchor": ("old",),
+    "trainer.critic.model.path": (),
     "trainer.fully_async.enabled": (False,),
 }
 
@@ -46,9 +48,14 @@ def client_config(cfg: Any, old: LegacyConfig) -> ArcticRLClientConfig:
     settings.prepare(cfg)
     old.translate()  # refuses, or names, its DeepSpeed and vLLM settings
     upstream.skip_peer_access_check()
-    placement = old.placement() | {"log_prob_gpus": old.log_prob_gpus or None}
+    # It took its counts from `cfg`, which gives them as the recipe's and not as the user's last word.
+    counts = {"training_gpus": None, "sampling_gpus": None, "log_prob_gpus": old.log_prob_gpus or None}
+    cfg.trainer.placement.colocate_all = old.colocate
     from_vllm, _ = vllm_settings.engine_settings("vllm_config", cfg.trainer.arctic_rl.vllm_config or {})
-    return settings.client_config(cfg, placement).replace(**from_vllm)
+    config = settings.client_config(cfg, old.placement() | counts).replace(**from_vllm)
+    settings.switch_off_workers(cfg)
+    announce(config)
+    return config
 
 
 def build_trainer(client: ArcticRLClient, cfg: Any, **keywords: Any) -> Any:

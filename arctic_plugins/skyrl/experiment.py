@@ -11,16 +11,21 @@ from skyrl.train.dataset import PromptDataset
 from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl.train.opd import teacher_launch
 from skyrl.train.trainer import RayPPOTrainer
 
-from arctic_core import ArcticRLClient, ConfigError, create_arctic_rl_client
+from arctic_core import ConfigError, create_arctic_rl_client
 from arctic_core.adapter_kit import report_config
+from arctic_plugins.adapter.placement import announce
 from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.skyrl import settings, upstream
 from arctic_plugins.skyrl.checkpoints import open_run
+from arctic_plugins.skyrl.host import replaced
 from arctic_plugins.skyrl.inference import ArcticGenerator, ArcticInference
 from arctic_plugins.skyrl.problems import ENV_CLASS, ProblemDataset
+from arctic_plugins.skyrl.teacher import TEACHER, TeacherDeployment
 from arctic_plugins.skyrl.trainer import ArcticTrainer, on_backend
+from arctic_plugins.skyrl.version import BLOCKS
 from arctic_plugins.tasks import Task
 
 # Ours do not call the next class's, so a class that has one of these must come before ours.
@@ -36,7 +41,7 @@ class ArcticExperiment(upstream.ExperimentHooks):
     def __init__(self, cfg: Any, *arguments: Any, **keywords: Any) -> None:
         later = type(self).__mro__[type(self).__mro__.index(ArcticExperiment) :]
         upstream.refuse_overrides(later, ArcticExperiment, REPLACED, "list its class before ArcticExperiment")
-        self._refuse_overrides(["get_colocate_pg"], "remove it: remote_backend places the models")
+        self._refuse_overrides(["get_colocate_pg"], "remove it: the backend places the models")
         self._read_config(cfg)
         self._clients = ExitStack()
         self._inference: ArcticInference | None = None
@@ -46,15 +51,15 @@ class ArcticExperiment(upstream.ExperimentHooks):
         upstream.refuse_overrides(type(self).__mro__, ArcticExperiment, names, remedy)
 
     def _read_config(self, cfg: Any) -> None:
-        for name in ("remote_backend", "task"):  # which a config that the user has parsed lacks
+        for name in BLOCKS:  # which a config that the user has parsed lacks
             vars(cfg).setdefault(name, {})
         settings.prepare(cfg)
-        settings.fit_placement(cfg)
-        self._config = settings.client_config(cfg, cfg.remote_backend)
+        settings.validate(cfg)
+        self.client_config = settings.client_config(cfg, cfg.remote_backend)
         self._as_read = deepcopy(vars(cfg))
 
     def _read_changes(self) -> None:
-        if vars(self.cfg) != self._as_read:  # a subclass has changed it since
+        if self._inference is None and vars(self.cfg) != self._as_read:  # a subclass has changed it since
             self._read_config(self.cfg)
 
     def _dataset(self, key: str) -> PromptDataset:
@@ -87,6 +92,9 @@ class ArcticExperiment(upstream.ExperimentHooks):
             )
         return dataset
 
+    def get_colocate_pg(self, timeout: int = 0) -> None:
+        """The backend places the models."""
+
     def get_generator(self, cfg: Any, tokenizer: Any, inference_engine_client: Any) -> Any:
         return ArcticGenerator(cfg.generator, cfg.environment.skyrl_gym, inference_engine_client, tokenizer)
 
@@ -98,22 +106,15 @@ class ArcticExperiment(upstream.ExperimentHooks):
             keywords |= dict(zip(names, arguments, strict=False))
         return kind(cfg=cfg, **keywords)
 
-    def _start(self, **changes: Any) -> ArcticRLClient:
-        return self._clients.enter_context(create_arctic_rl_client(self._config.replace(**changes)))
-
     def start_backend(self) -> Any:
         """Returns the inference client."""
         cfg = self.cfg
         if self._inference is not None:
             return self._inference
         self._read_changes()
-        if settings.has_separate_reference(cfg):
-            gpus = {"training_gpus": 0, "sampling_gpus": 0, "log_prob_gpus": self._config.log_prob_gpus or 1}
-            reference = self._start(**gpus, model_name=cfg.trainer.ref.model.path, lora=None, requires=())
-            client = self._start(log_prob_gpus=0)
-        else:
-            client = reference = self._start()
-        self._models = Policy(client, merge_lora=cfg.remote_backend.get("merge_lora", False)), reference
+        announce(self.client_config)
+        client = self._clients.enter_context(create_arctic_rl_client(self.client_config))
+        self._models = Policy(client, merge_lora=cfg.remote_backend.get("merge_lora", False)), client
         default_params = get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
         self._inference = ArcticInference(client, default_params)
         return self._inference
@@ -121,18 +122,30 @@ class ArcticExperiment(upstream.ExperimentHooks):
     def build_trainer(self) -> Any:
         cfg = self.cfg
         self._read_changes()
-        run = self._clients.enter_context(closing(open_run(cfg, self.train_dataset or [], self._config)))
+        run = self._clients.enter_context(
+            closing(open_run(cfg, self.train_dataset or [], self.client_config))
+        )
         self._as_read = deepcopy(vars(cfg))
         self.tracker = self.get_tracker()
         report_config(self.get_cfg_as_str(cfg))
         inference = self.get_inference_client()
         if self._inference is None:  # any other sampler would never get the trained weights
             self._refuse_overrides(["get_inference_client", upstream.INFERENCE_METHOD], "call super() in it")
-        generator = self.get_generator(cfg, self.tokenizer, inference)
+        trainer = self.trainer = on_backend(self.their_trainer(inference), *self._models)
+        trainer.run_checkpoints = run
+        trainer.add_callback(self._inference)
+        trainer.trajectory_logger = self.get_trajectory_logger()
+        trainer.build_models()
+        return trainer
+
+    def their_trainer(self, inference: Any) -> Any:
+        """The trainer, with its generator, as the hooks build them."""
+        settings.switch_off_workers(self.cfg)
+        generator = self.get_generator(self.cfg, self.tokenizer, inference)
         if isinstance(generator, SkyRLGymGenerator):
             upstream.mix_in(ArcticGenerator, generator)
-        theirs = self.get_trainer(
-            cfg=cfg,
+        return self.get_trainer(
+            cfg=self.cfg,
             tracker=self.tracker,
             tokenizer=self.tokenizer,
             train_dataset=self.train_dataset,
@@ -141,12 +154,6 @@ class ArcticExperiment(upstream.ExperimentHooks):
             generator=generator,
             colocate_pg=self.colocate_pg,
         )
-        trainer = self.trainer = on_backend(theirs, *self._models)
-        trainer.run_checkpoints = run
-        trainer.add_callback(self._inference)
-        trainer.trajectory_logger = self.get_trajectory_logger()
-        trainer.build_models()
-        return trainer
 
     def check_trainer(self, trainer: Any) -> Any:
         if not isinstance(trainer, ArcticTrainer):
@@ -154,7 +161,11 @@ class ArcticExperiment(upstream.ExperimentHooks):
         return trainer
 
     def run(self) -> None:
-        with self._clients:
+        if "client_config" not in vars(self):
+            self._refuse_overrides(["__init__"], "call super() in it")
+        teacher = TeacherDeployment(lambda: self._models[0].client.model(TEACHER))
+        packages = tuple(upstream.package_of(kind) for kind in type(self).__mro__)
+        with self._clients, replaced(teacher_launch.launch_teacher, lambda cfg: (teacher, None), packages):
             super().run()
 
 

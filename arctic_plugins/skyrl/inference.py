@@ -7,15 +7,25 @@ from typing import Any
 from skyrl.train.utils.callbacks import TrainingCallback
 
 from arctic_core import ArcticRLClient, Generation, InputError
-from arctic_plugins.adapter import vllm_settings
+from arctic_plugins.adapter import remote_backend, vllm_settings
 from arctic_plugins.adapter.seeds import Seeds
 from arctic_plugins.skyrl.upstream import GeneratorHooks
 
+SERVER_METHODS = ("chat_completion", "completion", "get_endpoint_url", "render_chat_completion")
 # Each trajectory runs in a task of its own.
 _last_reply: ContextVar[Generation | None] = ContextVar("last_reply", default=None)
 
 
-class ArcticInference(TrainingCallback):
+class WithoutServer:
+    """Refuses, by name, what only SkyRL's HTTP servers offer."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name in SERVER_METHODS:
+            remote_backend.refuse([f"the inference client's {name} (the backend samples by generate alone)"])
+        raise AttributeError(name)
+
+
+class ArcticInference(WithoutServer, TrainingCallback):
     """As a callback it follows the run, for the sake of its seeds."""
 
     def __init__(self, client: ArcticRLClient, default_params: dict[str, Any]) -> None:

@@ -9,12 +9,21 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from arctic_core import ConfigError
 
 
+def meta_model(model_name: str) -> Any:
+    """The model's layers, without weights."""
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
+
+
+def has_experts(shapes: Any) -> bool:
+    return any(".experts." in name for name, _ in shapes.named_parameters())
+
+
 def target_modules(model_name: str, targets: Any, *, train_attn: bool, train_mlp: bool) -> Any:
     if train_attn and train_mlp:
         return targets
-    with torch.device("meta"):
-        meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
+    shapes = meta_model(model_name)
     try:
-        return resolve_lora_target_modules(meta_model, targets, train_attn, train_mlp)
+        return resolve_lora_target_modules(shapes, targets, train_attn, train_mlp)
     except ValueError as error:
         raise ConfigError(str(error)) from error

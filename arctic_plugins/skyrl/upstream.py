@@ -1,8 +1,12 @@
 """All that the adapter takes from SkyRL's private side, under public names."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
+from ray.actor import ActorClass, ActorMethod
+from ray.remote_function import RemoteFunction
 from skyrl.train.dataset import PromptDataset
 from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
@@ -71,3 +75,38 @@ def mix_in(ours: type, instance: Any, replaced: Collection[str] = ()) -> None:
     if not issubclass(theirs, ours):
         refuse_overrides(theirs.__mro__, ours, replaced, "remove it: the backend does that work")
         instance.__class__ = ours if issubclass(ours, theirs) else type(theirs.__name__, (ours, theirs), {})
+
+
+@contextmanager
+def ray_calls_seen_by(run_task: Callable[..., Any], call_actor: Callable[..., None]) -> Iterator[None]:
+    """Each sees a `.remote()` before Ray does. A task for which `run_task` returns None goes on to Ray."""
+    submit: Any = RemoteFunction._remote
+
+    def of_task(task: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+        own = run_task(task._function, args or (), kwargs or {}, options.get("runtime_env") or {})
+        return own or submit(task, args=args, kwargs=kwargs, **options)
+
+    def of_actor(call: Any) -> Any:
+        def seen(actor: Any, args: Any = None, kwargs: Any = None, **options: Any) -> Any:
+            call_actor(args or (), kwargs or {})
+            return call(actor, args=args, kwargs=kwargs, **options)
+
+        return seen
+
+    with (
+        patch.object(RemoteFunction, "_remote", of_task),
+        patch.object(ActorClass, "_remote", of_actor(ActorClass._remote)),
+        patch.object(ActorMethod, "_remote", of_actor(ActorMethod._remote)),
+    ):
+        yield
+
+
+def package_of(kind: type) -> str:
+    return kind.__module__.partition(".")[0]
+
+
+def users_subclasses(kind: type) -> set[type]:
+    """At any depth, without those that SkyRL and Ray derive."""
+    direct: list[type] = kind.__subclasses__()
+    own = {each for each in direct if package_of(each) not in ("skyrl", "ray")}
+    return own.union(*map(users_subclasses, direct))

@@ -7,7 +7,16 @@ import re
 from tests.compat import upstream
 
 # Python's own, which show nothing private.
-PLAIN_DUNDERS = {"__file__", "__getitem__", "__init__", "__main__", "__mro__", "__name__", "__reduce__"}
+PLAIN_DUNDERS = {
+    "__file__",
+    "__getitem__",
+    "__init__",
+    "__main__",
+    "__mro__",
+    "__name__",
+    "__reduce__",
+    "__traceback__",
+}
 STACK_INSPECTION = {"currentframe", "f_back", "f_globals", "f_locals", "walk_stack"}
 
 

@@ -55,7 +55,15 @@ def test_only_the_upstream_modules_use_the_frameworks_private_side(uses_by_modul
 def test_each_private_name_that_they_use_is_pinned(uses_by_module):
     private = {name for uses in uses_by_module.values() for name in uses if name.startswith("_")}
     pinned = {name.rpartition(".")[2] for name in upstream.pins(FRAMEWORK)}
-    pythons_own = {"__class__", "__code__", "__globals__", "__module__", "__qualname__", "_getframe"}
+    pythons_own = {
+        "__class__",
+        "__code__",
+        "__globals__",
+        "__module__",
+        "__qualname__",
+        "__subclasses__",
+        "_getframe",
+    }
     assert private - pinned - pythons_own - upstream.UNRELEASED == upstream.PRIVATE_DATA[FRAMEWORK].keys()
     for name, module in upstream.PRIVATE_DATA[FRAMEWORK].items():
         assert name in inspect.getsource(importlib.import_module(module)), f"{module} has lost {name}."

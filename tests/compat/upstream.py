@@ -40,7 +40,11 @@ PRIVATE_DATA = {
         "_server_address": "verl.workers.rollout.llm_server",
         "_server_handle": "verl.workers.rollout.llm_server",
     },
-    "skyrl": {"_num_yielded": "torchdata.stateful_dataloader.stateful_dataloader"},
+    "skyrl": {
+        "_function": "ray.remote_function",
+        "_remote": "ray.actor",
+        "_num_yielded": "torchdata.stateful_dataloader.stateful_dataloader",
+    },
 }
 # From code that no release has: verl's remote-backend trainer, and SkyRL's merged integration.
 UNRELEASED = {"_backend", "_scoring_pool"}

@@ -208,8 +208,7 @@ def test_a_failed_reward_stops_the_run(train):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ("trainer.strategy=megatron", "trainer.strategy=megatron"),
-        ("trainer.critic.model.path=x", "trainer.critic.model.path=x"),
+        ("trainer.mtp.enabled=true", "trainer.mtp.enabled=True"),
         ("trainer.policy.model.lora.dropout=0.1", "lora.dropout=0.1"),
         ("trainer.update_ref_every_epoch=true", "update_ref_every_epoch"),
         ("trainer.ckpt_path=s3://bucket/run", "use a folder"),
