@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.balancing import balance
-from arctic_core.api.images import Image, distinct, images_in
+from arctic_core.api.images import MAX_IMAGE_BYTES, Image, distinct, images_in
 from arctic_core.api.outputs import CANDIDATE_IDS, CANDIDATE_LOGPROBS, input_columns
 from arctic_core.api.row_keys import prefix_order, shared_with_previous
 from arctic_core.api.samples import Columns, Ints, Sample
@@ -123,11 +123,26 @@ class Batch:
         """Row `i` has the targets `target_offsets[i]` to `target_offsets[i + 1] - 1`."""
         return np.searchsorted(np.flatnonzero(self.loss_mask), self.offsets)
 
-    def parts(self, max_cells: int, max_rows: int, *, padded: bool) -> Iterator[tuple[Self, Ints]]:
+    def parts(
+        self, max_cells: int, max_rows: int, *, padded: bool, max_image_bytes: int = MAX_IMAGE_BYTES
+    ) -> Iterator[tuple[Self, Ints]]:
         """The rows that have targets, like ones together, with the numbers of each part's targets."""
         order = self._order()
         runs = split_by_budget(self.lengths[order].tolist(), max_cells, max_rows, padded=padded)
-        return self._select(order[run] for run in runs)
+        parts = [order[run] for run in runs]
+        if self.images:
+            parts = list(self._within_image_bytes(parts, max_image_bytes, padded=padded))
+        return self._select(parts)
+
+    def _within_image_bytes(self, parts: list[list[int]], limit: int, *, padded: bool) -> Iterator[list[int]]:
+        """A padded row brings its own copy of an image. Otherwise neighbours share theirs."""
+        images = [images_in(row, self.images) for row in self.rows(self.token_ids)]
+        for part in parts:
+            sizes = [
+                sum(image.nbytes for image in own if padded or image not in before)
+                for before, own in pairwise([(), *(images[index] for index in part)])
+            ]
+            yield from (part[run] for run in split_by_budget(sizes, limit, len(part)))
 
     def divide(self, count: int) -> list[tuple[Self, Ints]]:
         """The same in `count` parts, of which the largest has few unique tokens. Some may be empty.

@@ -26,9 +26,8 @@ def _frozen_tensor(name: str, values: Any) -> NDArray[Any]:
     array = np.asarray(values)
     if array.dtype.kind not in "biuf" or not array.ndim or not array.size:
         raise InputError(f"An image's {name} must be an array of numbers, got {values!r:.80}.")
-    copy: NDArray[Any] = np.array(
-        array, {"f": np.float32, "b": np.bool_}.get(array.dtype.kind, np.int64), order="C"
-    )
+    kind = "b" if name.endswith("_mask") else array.dtype.kind  # as integers, a mask is most of an image
+    copy: NDArray[Any] = np.array(array, {"f": np.float32, "b": np.bool_}.get(kind, np.int64), order="C")
     if copy.dtype == np.float32 and not np.isfinite(copy).all():
         raise InputError(f"An image's {name} has NaN or infinite values.")
     copy.flags.writeable = False

@@ -146,6 +146,7 @@ class Capabilities(Settings):
     features: frozenset[Feature] = frozenset(Feature) - _OPT_IN
     image_token_id: int | None = None
     """The placeholder for an image's features. None unless the model was loaded with `images=True`."""
+    max_images_per_row: int | None = None
 
     def require(self, needed: Set[Feature]) -> None:
         require_features(needed, self.features)

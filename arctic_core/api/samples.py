@@ -118,6 +118,8 @@ def check_row(name: str, row: "Prompt | Sample", capabilities: Capabilities) -> 
         raise InputError(f"{name} has images, and this model was loaded for text. Set images=True for it.")
     if any(image.placeholder != placeholder for image in row.images):
         raise InputError(f"{name} has an image for another model. Use this model's own Processor.")
+    if len(row.images) > (most := capabilities.max_images_per_row or len(row.images)):
+        raise InputError(f"{name} has {len(row.images)} images, and this backend takes {most} in a row.")
     if placeholder is not None:
         check_placeholders(name, row.keyed_ids, placeholder)
 

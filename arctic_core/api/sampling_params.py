@@ -27,6 +27,8 @@ from arctic_core.api.validated import Settings
 from arctic_core.errors import InputError
 
 MAX_SAMPLES_PER_PROMPT = 65536
+# A request that is full of images by this rate still fits in a frame.
+IMAGE_BYTES_PER_TOKEN = 32
 
 
 # The ranges of OpenAI's API, which vLLM also keeps.
@@ -114,7 +116,8 @@ class SequenceRequest:
     @property
     def size(self) -> int:
         """The most tokens that go or come back for it, for the limits on a request."""
-        return len(self.prompt) + self.max_tokens * (1 + self.params.top_logprobs)
+        of_images = sum(image.nbytes for image in self.images) // IMAGE_BYTES_PER_TOKEN
+        return of_images + len(self.prompt) + self.max_tokens * (1 + self.params.top_logprobs)
 
 
 def derive_seed(*parts: int | str) -> int:

@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from arctic_core import Sample
-from tests.support.published_models import QWEN35, QWEN_VISION, SIGLIP, TEXT, TOWER
+from tests.support.published_models import QWEN35, QWEN_VISION, ROUTED, SIGLIP, TEXT, TOWER
 
 END, PAD = "<|im_end|>", "<|endoftext|>"
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -61,6 +61,11 @@ CONFIGS = {
         "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0, 1]},
     },
     "qwen3_5": QWEN_IDS | {"text_config": QWEN35 | SIZES, "vision_config": QWEN_TOWER},
+    "qwen3_5_moe": QWEN_IDS
+    | {
+        "text_config": QWEN35 | SIZES | ROUTED | {"num_experts": 4, "shared_expert_intermediate_size": 16},
+        "vision_config": QWEN_TOWER,
+    },
     "gemma3": {
         "text_config": TEXT | SIZES | WINDOWS,
         "vision_config": SIGLIP | {"vision_use_head": False},
@@ -81,7 +86,7 @@ CONFIGS = {
         "image_token_index": IDS["[IMG]"],
     },
 }
-FAMILIES = list(CONFIGS)
+FAMILIES = [family for family in CONFIGS if family != "qwen3_5_moe"]  # which is here for Cortex
 
 
 def _tokenizer(**named_tokens):

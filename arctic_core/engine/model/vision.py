@@ -73,7 +73,14 @@ class Vision:
             given = dict.fromkeys(self.token_types, (token_ids == self.placeholder).long())
             names = inspect.signature(self._host.get_rope_index).parameters
             given |= {name: torch.tensor(image.tensors[name]) for name in image.tensors if name in names}
-            self._layouts[image] = self._host.get_rope_index(token_ids, **given)[0][:, 0, 1:].numpy() - 1
+            try:
+                positions = self._host.get_rope_index(token_ids, **given)[0]
+            except (RuntimeError, StopIteration) as error:
+                raise InputError(
+                    f"An image's {len(image.token_ids)} tokens do not fit its pixels. Use the model's own "
+                    "processor."
+                ) from error
+            self._layouts[image] = positions[:, 0, 1:].numpy() - 1
         return self._layouts[image]
 
     def stacked_positions(self, rows: Sequence[Ints]) -> list[Ints]:

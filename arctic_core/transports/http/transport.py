@@ -17,7 +17,7 @@ from arctic_core.ops.transport import Transport
 from arctic_core.run_events import report_activity
 from arctic_core.transports.http.connection.endpoint import Endpoint, find_endpoint
 from arctic_core.transports.http.connection.rest import RefusedError, RestClient
-from arctic_core.transports.http.cortex import probes
+from arctic_core.transports.http.cortex import images, probes
 from arctic_core.transports.http.cortex.dialect import CortexDialect, ServiceQuirks
 from arctic_core.transports.http.dialect import Dialect
 from arctic_core.transports.http.job import job_spec
@@ -56,6 +56,7 @@ def _handles(job: dict[str, Any], roles: list[Role]) -> JobHandles:
 
 def _refuse_what_cortex_lacks(config: ArcticRLClientConfig) -> None:
     job_spec.refuse_engine_settings(config)
+    images.refuse_settings(config)
     with_reference_job = {Feature.REFERENCE_TEMPERATURE} if config.log_prob_gpus else set()
     require_features(config.features, set(Feature) - probes.NEVER | with_reference_job)
 
@@ -97,7 +98,9 @@ class HttpTransport(Transport):
         with suppress(RefusedError):  # an older service has no list, and refuses an unknown model later
             listed = (await rest.call("GET", MODELS_PATH)).get("models") or ()
             job_spec.check_listed(config.model_name, [rest.clean(each.get("name")) for each in listed])
-        return rest, offer, await asyncio.to_thread(ModelFacts.read, config)
+        model = await asyncio.to_thread(ModelFacts.read, config)
+        images.refuse_model(config, model.architecture)
+        return rest, offer, model
 
     def _other_configs(self, *, has_reference_job: bool) -> dict[str, ArcticRLClientConfig]:
         configs = {name: self.config.for_model(name) for name in self.config.models}
@@ -197,7 +200,7 @@ class HttpTransport(Transport):
         else:
             report_activity("Checking the job's maths", is_startup=True)
             capabilities = cortex.capabilities = model.limits.replace(
-                features=await probes.Probes(cortex).run()
+                features=await probes.Probes(cortex, model.architecture).run()
             )
             address["quirks"] = cortex.quirks.model_dump_json()
         self._keeping_alive = asyncio.create_task(self._keep_alive(self._dialect))

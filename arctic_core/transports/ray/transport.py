@@ -21,6 +21,7 @@ from arctic_core.transports.ray.cluster import existing_ray_address, ray_connect
 from arctic_core.transports.ray.device_transfer import DeviceTransfer, IsOnGpu
 from arctic_core.transports.ray.groups import all_replies, outcome, reply_of
 from arctic_core.transports.ray.placement import Placement, check_replicas_fit, place
+from arctic_core.transports.ray.stored_images import StoredImages
 from arctic_core.transports.ray.turn_keeper import TurnKeeper
 from arctic_core.transports.ray.worker import RayWorker
 from arctic_core.transports.turns import TakesTurns, Turn, turn_of
@@ -81,6 +82,7 @@ class RayTransport(OnPremTransport):
         self._is_on_gpu = False
         self._in_turn: list[str] = []
         self._turn_keeper: Any = None
+        self._images = StoredImages()
 
     async def _connect(self, address: str | None) -> None:
         await _on_ray_thread(self._connection.enter_context, ray_connection(address))
@@ -213,7 +215,7 @@ class RayTransport(OnPremTransport):
             await _on_ray_thread(ray.kill, worker)
 
     async def _call(self, job: str, call: Call[Any, Reply]) -> Reply:
-        reference = self._ask(turn_of(job, call), job, "call", call)
+        reference = self._ask(turn_of(job, call), job, "call", self._images.by_reference(call))
         reply: Reply = await self._reply(job, reference, isinstance(call, QueuedCall))
         return reply
 
@@ -275,6 +277,7 @@ class RayTransport(OnPremTransport):
     async def close(self) -> None:
         await super().close()
         self._workers.clear()
+        self._images.clear()
         if self._reservation is not None:
             import ray
 

@@ -15,6 +15,7 @@ from arctic_core.plugins import Sampler
 from arctic_core.transports.ray.bucket_transfer import own_node
 from arctic_core.transports.ray.cluster import usable_cores
 from arctic_core.transports.ray.groups import Group, ReplicaGroup
+from arctic_core.transports.ray.stored_images import with_images
 from arctic_core.transports.weight_transfer import WeightTransfer
 
 
@@ -88,7 +89,7 @@ class RayWorker:
 
     async def work(self, call: Call[Any, Any]) -> Any:
         """This worker's part of one."""
-        return await _returning_errors(asyncio.wrap_future(self._job.call(call)))
+        return await _returning_errors(asyncio.wrap_future(self._job.call(await with_images(call))))
 
 
 async def _returning_errors(reply: Awaitable[Any]) -> Any:

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 
-from arctic_core import ArcticRLClientConfig, CrossEntropyLoss
+from arctic_core import ArcticRLClientConfig, CrossEntropyLoss, Processor
 from arctic_core.engine.distributed import fsdp
 from arctic_core.engine.distributed.shards import Shards
 from arctic_core.engine.loading.text_part import repeated_layers
@@ -16,7 +16,7 @@ from arctic_core.engine.trainer import Trainer
 from arctic_core.errors import OtherWorkerError
 from tests.core.engine.test_saved_adapters import KINDS, LORA, save_adapter, starting_from
 from tests.support import published_models as published
-from tests.support import reference
+from tests.support import reference, tiny_vlms
 from tests.support.ranks import CPU, ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning:peft")
@@ -218,3 +218,29 @@ def test_workers_wait_for_each_other_between_passes_and_not_between_layers(two_r
         two_ranks(num_roll_calls, config_of(tiny_model(num_hidden_layers=count))) for count in (2, 5)
     )
     assert shallow == deep
+
+
+def train_on_images(shards, config, parts, stays_gathered):
+    trainer = Trainer(config, CPU, shards)
+    if shards.world_size > 1:
+        shards.keep_gathered(stays_gathered)
+    samples = parts[shards.rank] if shards.world_size > 1 else [*parts[0], *parts[1]]
+    with shards.collective_op():
+        trainer.forward_backward(LOSS.batch(samples), LOSS, 1.0)
+    return step_for_gradient(trainer)[1]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "stays_gathered"),
+    [
+        ("qwen3_vl", {"activation_checkpointing": True}, False),
+        ("qwen3_5", {"activation_checkpointing": True}, False),
+        ("gemma3", {"freeze_vision_tower": True}, True),
+        ("idefics3", {"lora": {"rank": 2}}, True),
+    ],
+)
+def test_images_on_one_rank_alone(family, settings, stays_gathered, two_ranks, tiny_vlm):
+    samples = tiny_vlms.samples_of(Processor(tiny_vlm(family)), tiny_vlms.grouped_rows((2, 3)))
+    parts = [[each for each in samples if bool(each.images) == wanted] for wanted in (False, True)]
+    arguments = config_of(tiny_vlm(family), images=True, **settings), parts, stays_gathered
+    assert_same_gradient(two_ranks(train_on_images, *arguments)[0], train_on_images(Shards(), *arguments))

@@ -47,6 +47,8 @@ from arctic_core.wire import frames
 # Padded cells per request. A forward goes as base64 in 16 MiB of JSON, at 48 bytes a cell. A
 # forward-backward may return 4 bytes a cell, and results near 108 MiB have arrived cut short.
 MAX_FORWARD_CELLS, MAX_BACKWARD_CELLS = 1 << 18, 1 << 23
+# With images, a forward leaves three quarters of its room to them. They go in half as many bytes as this.
+MAX_FORWARD_IMAGE_BYTES = 16 << 20
 # Log-probs from a sampler come as JSON of about 70 bytes a token, in a header of at most 64 MiB.
 MAX_SAMPLER_TOKENS, MAX_ROWS = 1 << 19, 1 << 14
 MAX_STEP_ATTEMPTS = 5
@@ -127,7 +129,9 @@ class CortexDialect(Dialect):
         scored = []
         if job_id == self.jobs.training:
             self.capabilities.require(scoring_features(1, top_k=op.top_k))
-            for part, targets in op.batch.parts(MAX_FORWARD_CELLS, MAX_ROWS, padded=True):
+            max_cells = MAX_FORWARD_CELLS // (4 if op.batch.images else 1)
+            parts = op.batch.parts(max_cells, MAX_ROWS, padded=True, max_image_bytes=MAX_FORWARD_IMAGE_BYTES)
+            for part, targets in parts:
                 scored.append(({"logprobs": await self._score(part, op.temperature)}, targets))
         else:
             for part, targets in op.batch.parts(MAX_SAMPLER_TOKENS // (1 + op.top_k), MAX_ROWS, padded=False):

@@ -12,11 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from arctic_core.api.batch import Batch
+from arctic_core.api.images import unkeyed
 from arctic_core.api.losses import LinearLoss, Loss, PPOLoss
 from arctic_core.api.results import Generation, LossResult
 from arctic_core.api.samples import Columns, Floats
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest
 from arctic_core.errors import BackendError
+from arctic_core.transports.http.cortex.images import multi_modal_inputs
 from arctic_core.wire.cortex import IGNORED_LABEL, VLLM_KEYS, VLLM_PENALTY_KEYS
 
 
@@ -30,8 +32,9 @@ class Padded:
     def __init__(self, batch: Batch, min_rows: int) -> None:
         lengths = np.concatenate([batch.lengths, np.full(max(0, min_rows - len(batch.lengths)), 2)])
         self.real = np.arange(lengths.max()) < lengths[:, None]
-        self.token_ids = self._spread(batch.token_ids)
+        self.token_ids = self._spread(unkeyed(batch.token_ids, batch.images))
         self.targets = np.roll(self._spread(batch.loss_mask), -1, axis=1)
+        self._images = {"multi_modal_inputs": multi_modal_inputs(batch, len(lengths))} if batch.images else {}
 
     def _spread(self, flat: NDArray[Any]) -> NDArray[Any]:
         padded = np.zeros(self.real.shape, flat.dtype)
@@ -64,6 +67,7 @@ class Padded:
             "attention_mask": self.real.astype(np.int64),
             "position_ids": np.tile(np.arange(self.real.shape[1]), (len(self.real), 1)),
             "use_cache": False,
+            **self._images,
         }
         return (
             inputs

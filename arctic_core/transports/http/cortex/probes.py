@@ -2,9 +2,9 @@
 
 import logging
 import math
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Mapping
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,10 +15,11 @@ from arctic_core.api.linearize import LINEAR_LOSS
 from arctic_core.api.losses import PPOLoss
 from arctic_core.api.samples import Floats, Sample
 from arctic_core.api.sampling_params import SamplingParams, SequenceRequest
-from arctic_core.errors import BackendError
+from arctic_core.errors import BackendError, UnsupportedError
 from arctic_core.ops.definitions import Forward
 from arctic_core.transports.http.connection.rest import RefusedError
 from arctic_core.transports.http.cortex.dialect import CortexDialect
+from arctic_core.transports.http.cortex.images import probe_samples
 from arctic_core.transports.http.cortex.payloads import UnreadableLogprobsError, number
 from arctic_core.transports.http.job.remote_job import WorkFailedError
 
@@ -35,7 +36,6 @@ NEVER = frozenset(
         Feature.IN_FLIGHT_SYNC,
         Feature.TOP_K_SCORING,
         Feature.CANDIDATE_SCORING,
-        Feature.IMAGES,
     }
 )
 PROBE_LENGTH, PROBE_TEMPERATURE = 16, 4.0
@@ -64,8 +64,8 @@ def _agree(left: Floats, right: Floats) -> bool:
 
 
 class Probes:
-    def __init__(self, dialect: CortexDialect) -> None:
-        self._dialect = dialect
+    def __init__(self, dialect: CortexDialect, architecture: Mapping[str, Any]) -> None:
+        self._dialect, self._architecture = dialect, architecture
         limits = dialect.capabilities
         vocabulary, length = min(limits.vocab_size, 1000), max(2, min(PROBE_LENGTH, limits.max_seq_len - 1))
         self._token_ids = np.random.default_rng(0).integers(vocabulary // 4, vocabulary, length)
@@ -86,6 +86,9 @@ class Probes:
                 await self._check_alignment(logprobs)
                 if await self._trains_at_temperature(jobs.training, logprobs):
                     features.add(Feature.TRAINING_TEMPERATURE)
+        if jobs.training and self._dialect.config.images:
+            await self._check_images(jobs.training)
+            features.add(Feature.IMAGES)
         if jobs.sampling:
             features |= await self._sampler_features(jobs.sampling) | {
                 Feature.PENALTIES,
@@ -162,6 +165,21 @@ class Probes:
         # The loss reports its tokens' mean negative log-prob as "entropy".
         entropy = result and number(result, "entropy")
         return bool(entropy and abs(entropy + hot[:, chosen].mean()) < abs(shifts[chosen].mean()) / 4)
+
+    async def _check_images(self, job_id: str) -> None:
+        """Support for them is not in every version, and one without it may take the rows as text."""
+        samples = probe_samples(self._architecture, self._token_ids[: PROBE_LENGTH // 2])
+        ops = [Forward(Batch.of([each] * self._num_copies), 1.0, ("logprobs",)) for each in samples]
+        scores = [await _if_supported(self._dialect.forward(job_id, op)) for op in ops]
+        if scores[0] and scores[1]:
+            black, white = (each["logprobs"].reshape(self._num_copies, -1) for each in (scores[0], scores[1]))
+            noise = max(float(np.abs(np.diff(each, axis=0)).mean()) for each in (black, white))
+            if np.abs(black - white).mean() > max(3 * noise, 1e-3):
+                return
+        raise UnsupportedError(
+            "This version of Cortex Training refuses images, or gives the same log-probs whatever they show. "
+            "Use the onprem backend."
+        )
 
     async def _sampler_features(self, job_id: str) -> set[Feature]:
         """With one candidate, a log-prob from after the filters is 0, and one from before them is not."""

@@ -49,6 +49,8 @@ class ModelFacts:
             max_seq_len=config.max_seq_len or min(limit or DEFAULT_MAX_SEQ_LEN, DEFAULT_MAX_SEQ_LEN),
             has_tokenizer=True,
             shares_prompts=False,
+            image_token_id=architecture.get("image_token_id") if config.images else None,
+            max_images_per_row=1,
         )
         return cls(architecture, num_bytes, limits)
 
