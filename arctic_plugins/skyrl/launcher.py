@@ -19,6 +19,7 @@ from arctic_core import (
 )
 from arctic_plugins.adapter.dotted_keys import check_task_is_used, recipe_values, with_task_text
 from arctic_plugins.adapter.programs import Checked, hosted_program, program_source
+from arctic_plugins.skyrl.sft.launcher import ENTRY_POINT as SFT
 from arctic_plugins.skyrl.version import (
     ENTRY_POINT_KEY,
     MAIN_BASE,
@@ -44,6 +45,7 @@ def arctic_rl_frameworks() -> list[Framework]:
             client_config=client_config,
             fresh=FRESH,
             entry_points=[
+                SFT,
                 EntryPoint(is_merged_integration, integration_command, check_integration, FRESH),
                 EntryPoint(is_training_program, hosted_command, check_program, FRESH),
             ],

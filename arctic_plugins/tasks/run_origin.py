@@ -2,7 +2,7 @@
 
 import ast
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from arctic_plugins.tasks.rewards import DEFAULT_FUNCTION
 
 # It holds the path of the reward's file, which may move.
 REWARD_COLUMN = "arctic_reward"
+NUM_SAMPLED_EXAMPLES = 4096
 PACKAGE = Path(__file__).resolve().parents[1]
 
 
@@ -37,6 +38,13 @@ def data_fact(dataset: Any, sources: Iterable[str], *, is_random: bool = False) 
         table = [names, len(dataset)]
     digest = _digest(map(_without_reward, table))
     return Fact(f"{len(dataset)} prompts from {', '.join(names)}", digest)
+
+
+def examples_fact(count: int, sources: Iterable[str], example: Callable[[int], object] | None) -> Fact:
+    """By evenly spread examples, since a supervised data set may be too large to read at each launch."""
+    names = [Path(str(source)).name for source in sources]
+    chosen = map(example, range(0, count, 1 + count // NUM_SAMPLED_EXAMPLES)) if example else names
+    return Fact(f"{count} examples from {', '.join(names)}", _digest([count, *chosen]))
 
 
 def _imported(tree: ast.AST) -> Iterator[str]:

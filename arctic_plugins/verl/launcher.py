@@ -12,6 +12,7 @@ from typing import Any
 from arctic_core import ArcticRLClientConfig, ConfigError, Framework, hookimpl
 from arctic_plugins.adapter.dotted_keys import check_task_is_used, recipe_values, with_task_text
 from arctic_plugins.verl import commands, entry_points, keys
+from arctic_plugins.verl.sft.launcher import ENTRY_POINT as SFT
 
 SOURCE_KEYS = ("data.train_files", "data.val_files")
 
@@ -26,7 +27,7 @@ def arctic_rl_frameworks() -> list[Framework]:
             client_config=client_config,
             explain=keys.explain,
             fresh=entry_points.FRESH,
-            entry_points=[entry_points.PPO, entry_points.REFUSED],
+            entry_points=[SFT, entry_points.PPO, entry_points.REFUSED],
         )
     ]
 

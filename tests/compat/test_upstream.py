@@ -49,7 +49,8 @@ def uses_by_module():
 
 def test_only_the_upstream_modules_use_the_frameworks_private_side(uses_by_module):
     users = {name: uses for name, uses in uses_by_module.items() if uses}
-    assert users.keys() == {f"arctic_plugins.{each}.upstream" for each in upstream.PACKAGES[FRAMEWORK]}, users
+    packages = (*upstream.PACKAGES[FRAMEWORK], f"{FRAMEWORK}.sft")
+    assert users.keys() == {f"arctic_plugins.{each}.upstream" for each in packages}, users
 
 
 def test_each_private_name_that_they_use_is_pinned(uses_by_module):

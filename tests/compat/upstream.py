@@ -15,6 +15,8 @@ PACKAGES = {"verl": ("verl",), "skyrl": ("skyrl", "tinker", "legacy")}
 UPSTREAM = {"verl": ("verl", "transfer_queue"), "skyrl": ("skyrl", "skyrl_gym")}
 # Our classes that take the place of theirs without inheriting from them.
 STAND_INS = {
+    "ArcticSFTWorker": "verl.workers.engine_workers:TrainingWorker",
+    "ArcticSFTDispatch": "skyrl.backends.skyrl_train.workers.worker_dispatch:WorkerDispatch",
     "ArcticWorker": "verl.workers.engine_workers:ActorRolloutRefWorker",
     "CriticWorker": "verl.workers.engine_workers:TrainingWorker",
     "ArcticDispatch": "skyrl.backends.skyrl_train.workers.worker_dispatch:WorkerDispatch",
@@ -28,8 +30,16 @@ INDIRECT = {
         "verl.workers.rollout.llm_server:LLMServerClient.generate",
         "verl.workers.rollout.llm_server:LLMServerManager.get_replicas",
         "verl.workers.rollout.replica:TokenOutput",
+        "verl.single_controller.base:Worker._query_dispatch_info",
+        "verl.trainer.sft_trainer:log_gpu_memory_usage",
+        "verl.trainer.sft_trainer_ray:run_sft",
+        "verl.utils.distributed:initialize_global_process_group",
     ],
-    "skyrl": ["skyrl.train.config:SkyRLTrainConfig.from_cli_overrides"],
+    "skyrl": [
+        "skyrl.train.config:SkyRLTrainConfig.from_cli_overrides",
+        "skyrl.train.sft_trainer:SFTTrainer._dp_size",
+        "skyrl.train.sft_trainer:SFTTrainer._validate_batch_parallelism",
+    ],
 }
 # Private attributes and keys, which have no signature, each with a module whose source must have it.
 PRIVATE_DATA = {
@@ -41,6 +51,8 @@ PRIVATE_DATA = {
         "_server_handle": "verl.workers.rollout.llm_server",
     },
     "skyrl": {
+        "_checkpoint_dataloader_state": "skyrl.train.sft_trainer",
+        "_num_training_gpus": "skyrl.train.sft_trainer",
         "_function": "ray.remote_function",
         "_remote": "ray.actor",
         "_num_yielded": "torchdata.stateful_dataloader.stateful_dataloader",
@@ -107,8 +119,11 @@ def _named_in(tree, upstream):
 def modules(framework):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        files = [file for package in PACKAGES[framework] for file in sorted((PLUGINS / package).glob("*.py"))]
-        return [import_module(f"arctic_plugins.{file.parent.name}.{file.stem}") for file in files]
+        files = [
+            file for package in PACKAGES[framework] for file in sorted((PLUGINS / package).rglob("*.py"))
+        ]
+        names = (".".join(file.relative_to(PLUGINS.parent).with_suffix("").parts) for file in files)
+        return list(map(import_module, names))
 
 
 def classes(module):

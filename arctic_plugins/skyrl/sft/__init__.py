@@ -1,0 +1,1 @@
+"""SkyRL's SFT trainer on any Arctic backend: `python -m arctic_plugins.skyrl.sft`."""
