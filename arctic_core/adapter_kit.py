@@ -2,6 +2,7 @@
 
 from arctic_core.api.jobs import scoring_features
 from arctic_core.api.model_files import read_text_config
+from arctic_core.api.outputs import MAX_TOP_K
 from arctic_core.api.plan import describe_plan
 from arctic_core.api.processor import refuse_other_media
 from arctic_core.api.row_keys import row_key
@@ -20,6 +21,7 @@ from arctic_core.wire.cortex import KL_ESTIMATORS
 
 __all__ = [
     "KL_ESTIMATORS",
+    "MAX_TOP_K",
     "RUN_FOLDER_VARIABLE",
     "RunSummary",
     "StepReport",

@@ -13,18 +13,26 @@ from verl.utils.config import omega_conf_to_dataclass
 from arctic_core import ArcticRLClient, Feature
 from arctic_plugins.adapter.policy import Policy, entropy_for_logging
 from arctic_plugins.verl import optimizers
+from arctic_plugins.verl.distillation import DistillationLoss, Teachers
 from arctic_plugins.verl.learner import Learner, delete_saved
 from arctic_plugins.verl.loss import ActorLoss
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 
 
 class Actor:
-    def __init__(self, config: DictConfig, client: ArcticRLClient, *, merge_lora: bool = False) -> None:
+    def __init__(
+        self,
+        config: DictConfig,
+        client: ArcticRLClient,
+        *,
+        merge_lora: bool = False,
+        teachers: Teachers | None = None,
+    ) -> None:
         """`config` is `actor_rollout_ref.actor`, once verl knows the number of training steps."""
         self._config = omega_conf_to_dataclass(config)
         self._client = client
         self._policy = Policy(client, merge_lora=merge_lora)
-        self._loss = ActorLoss(self._config)
+        self._loss = DistillationLoss(self._config, teachers) if teachers else ActorLoss(self._config)
         self._learner = Learner(
             self._policy, self._config.checkpoint, optimizers.schedule(self._config.optim)
         )
@@ -47,6 +55,7 @@ class Actor:
         return tu.get_tensordict({name: to_model_output(rows) for name, rows in columns.items()})
 
     def update(self, data: TensorDict) -> TensorDict:
+        self._loss.prepare(data)
         metrics = self._learner.update(data, partial(self._loss.backward, self._policy))
         if "rollout_log_probs" in data:
             gaps = (data["old_log_probs"].values() - data["rollout_log_probs"].values()).abs()

@@ -12,6 +12,7 @@ from arctic_plugins.adapter.critic import CRITIC, critic_of
 from arctic_plugins.adapter.policy import Policy, TrainedModel
 from arctic_plugins.adapter.run_checkpoints import Layout, Part, RunCheckpoints
 from arctic_plugins.tasks import run_origin
+from arctic_plugins.verl import frozen_models
 from arctic_plugins.verl.learner import delete_saved
 from arctic_plugins.verl.placement import PlacingTrainer
 from arctic_plugins.verl.task import task_of
@@ -26,7 +27,11 @@ LAYOUT = Layout(
 
 def _reward_fact(config: DictConfig) -> Fact:
     function, manager = config.reward.custom_reward_function, config.reward.reward_manager
-    if not task_of(config.data).is_scored_elsewhere:
+    if frozen_models.is_on(config, frozen_models.HAS_REWARD_MODEL):  # by its name, since a folder may move
+        fact = run_origin.code_fact(
+            None, f"the reward model {Path(config.reward.reward_model.model_path).name}"
+        )
+    elif not task_of(config.data).is_scored_elsewhere:
         fact = run_origin.task_reward_fact(config.get("task", {}).get("reward"))
     else:
         fact = run_origin.code_fact(function.path, function.name if function.path else "verl's own scorer")

@@ -1,6 +1,6 @@
 """Accumulates the gradient of verl's actor loss for one mini-batch."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,10 @@ from arctic_plugins.adapter.policy import Policy
 from arctic_plugins.verl.tensors import response_samples, to_model_output, to_samples
 
 
+def as_numbers(metrics: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: item.aggregate() if isinstance(item, Metric) else item for key, item in metrics.items()}
+
+
 class ActorLoss:
     """verl's own function, run here. Where that would need a scoring pass, `vanilla` runs on the backend."""
 
@@ -27,11 +31,17 @@ class ActorLoss:
         self._on_backend = get_policy_loss_fn(actor.policy_loss.loss_mode) is compute_policy_loss_vanilla
         self._ppo = verl_loss_names.ppo_loss(vars(actor))
 
+    def prepare(self, batch: TensorDict) -> None:
+        """Adds what the loss needs to a whole batch, before that is cut into mini-batches."""
+
     def backward(self, policy: Policy, data: TensorDict) -> dict[str, float]:
-        temperature = tu.get(data, "temperature")
         # A mini-batch of padding rows alone has no tokens; its loss is 0 rather than 0/0.
         num_tokens = max(1, int(data["loss_mask"].values().sum()))
         tu.assign_non_tensor(data, dp_size=1, batch_num_tokens=num_tokens)
+        return self.accumulate(policy, data, tu.get(data, "temperature"))
+
+    def accumulate(self, policy: Policy, data: TensorDict, temperature: float) -> dict[str, float]:
+        """For a mini-batch that has the counts by which verl's losses divide."""
         # Some losses read log-probs outside the mask, so every response token is scored.
         samples = response_samples(data)
         if self._on_backend and not policy.has_scored(samples, temperature):
@@ -40,9 +50,7 @@ class ActorLoss:
         def verl_loss(_: Sequence[Sample], *columns: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
             outputs = dict(zip(("log_probs", "entropy"), map(to_model_output, columns), strict=False))
             loss, metrics = ppo_loss(self._actor, outputs, data)
-            return loss, {
-                key: item.aggregate() if isinstance(item, Metric) else item for key, item in metrics.items()
-            }
+            return loss, as_numbers(metrics)
 
         result = policy.backward(samples, verl_loss, temperature, entropy=self._ppo.needs_entropy)
         return result.metrics | {"loss": result.loss}

@@ -11,10 +11,11 @@ from verl.trainer.ppo.utils import Role as VerlRole
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from arctic_core import ArcticRLClientConfig, ConfigError
-from arctic_plugins.verl import gpus
+from arctic_plugins.verl import frozen_models, gpus
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
+from arctic_plugins.verl.reward_model import RewardModel
 from arctic_plugins.verl.selection import NAME
 from arctic_plugins.verl.settings import check_supported, client_config
 from arctic_plugins.verl.upstream import RAY_CPUS_BESIDE_STORAGE, TrainerHooks, has_remote_backend
@@ -62,6 +63,7 @@ class PlacingTrainer(TrainerHooks, _Base):
     def __init__(self, config: DictConfig) -> None:
         check_supported(config)
         _fit_placement(config)
+        frozen_models.take_over(config)
         # verl picks its replay buffer and the mode's settings by its own name for it.
         config.trainer.v1.trainer_mode = trainer_mode(config)
         super().__init__(config)
@@ -70,6 +72,11 @@ class PlacingTrainer(TrainerHooks, _Base):
     def client_config(self) -> ArcticRLClientConfig:
         """Derived once, since that gives the notices."""
         return client_config(self.config)
+
+    def init(self) -> None:
+        super().init()
+        if frozen_models.is_on(self.config, frozen_models.HAS_REWARD_MODEL):
+            self.reward_loop_manager = RewardModel(self.config, self.backend.client)
 
     def before_workers_start(self) -> None:
         has_critic = self.role_worker_mapping.pop(VerlRole.Critic, None)

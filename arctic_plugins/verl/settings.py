@@ -9,7 +9,7 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.verl import critic_settings, gpus, modes, old_keys, upstream
+from arctic_plugins.verl import critic_settings, frozen_models, gpus, modes, old_keys, upstream
 from arctic_plugins.verl.engines import Engine
 from arctic_plugins.verl.selection import NAME, ROLLOUT_NAME, SAMPLERS
 
@@ -35,10 +35,7 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "actor_rollout_ref.rollout.logprobs_mode": ("processed_logprobs",),
     "actor_rollout_ref.rollout.qat.enable": (False,),
     "actor_rollout_ref.rollout.quantization": (),
-    "distillation.enabled": (False,),
     "global_profiler.steps": (),
-    "reward.reward_model.enable": (False,),
-    "reward.reward_model.enable_resource_pool": (False,),
     "trainer.default_hdfs_dir": (),
 }
 # Keys that look as if they changed the result, with their defaults. verl ignores them too.
@@ -81,7 +78,7 @@ def check_supported(config: DictConfig) -> None:
         remote_backend.refuse([f"{cause} ({modes.EXPERIMENTAL_REMEDY})"])
     problems = remote_backend.unsupported(SUPPORTED, partial(OmegaConf.select, config))
     problems += [problem for engine in _engines(config) for problem in engine.problems()]
-    problems += _algorithm_problems(config)
+    problems += _algorithm_problems(config) + frozen_models.problems(config)
     if modes.trainer_mode(config) != modes.SYNC:
         problems += _async_problems(config)
     if (name := OmegaConf.select(config, ROLLOUT_NAME, default=NAME)) not in SAMPLERS:
@@ -163,6 +160,7 @@ def client_config(config: DictConfig, *, config_only: bool = False) -> ArcticRLC
     derived = engines[0].settings(config_only=config_only) | _derived_settings(config)
     if config.actor_rollout_ref.rollout.dtype == "float32" or any(engine.is_fp32 for engine in engines):
         derived["dtype"] = "float32"
+    derived["models"] |= frozen_models.models(config, config_only=config_only)
     derived["sampler_options"] = options = _sampler_options(config.actor_rollout_ref.rollout, chosen)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
@@ -203,7 +201,7 @@ def _required_features(config: DictConfig) -> set[Feature]:
     """Stated up front, so that a backend that lacks one refuses the run rather than its first step."""
     actor, rollout = config.actor_rollout_ref.actor, config.actor_rollout_ref.rollout
     entropy = bool(actor.entropy_coeff or actor.calculate_entropy)
-    features = scoring_features(rollout.temperature, entropy=entropy)
+    features = scoring_features(rollout.temperature, entropy=entropy) | frozen_models.features(config)
     if config.algorithm.adv_estimator in TOKEN_BASELINES:
         features |= scoring_features(rollout.temperature / 2)
     if need_reference_policy(config):

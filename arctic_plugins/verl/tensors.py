@@ -44,5 +44,5 @@ def response_samples(data: TensorDict) -> list[Sample]:
 
 def to_model_output(rows: Sequence[Any]) -> Tensor:
     """Token-aligned arrays or tensors as one of verl's model outputs. Gradients pass through."""
-    shifted = [torch.as_tensor(row).roll(-1) for row in rows]
+    shifted = [torch.as_tensor(row).roll(-1, 0) for row in rows]
     return torch.nested.as_nested_tensor(shifted, layout=torch.jagged)

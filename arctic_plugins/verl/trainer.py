@@ -26,12 +26,12 @@ from arctic_plugins.verl.placement import SyncBase
 POLL_INTERVAL_S = 0.02
 FIGURES = {
     "reward": ("critic/score/mean",),
-    "kl": ("actor/kl_loss", "actor/reward_kl_penalty"),
+    "kl": ("actor/distillation/loss", "actor/kl_loss", "actor/reward_kl_penalty"),
     **{name: (f"actor/{name}",) for name in ("grad_norm", "logprob_gap", "shared_tokens")},
 }
 PHASES = {
     "sampling": ("gen",),
-    "scoring": ("old_log_prob", "ref", "values"),
+    "scoring": ("reward", "old_log_prob", "ref", "values"),
     "training": ("update_actor", "update_critic"),
     "sync": ("update_weights",),
     "saving": ("save_checkpoint",),

@@ -120,3 +120,9 @@ def register_as_only_rank(worker: Any, mesh: str) -> None:
 
 def set_server(replica: Any, handle: Any, address: str) -> None:
     replica._server_handle, replica._server_address = handle, address
+
+
+async def reward_text(worker: Any, row: Any) -> str:
+    """What verl's `RewardLoopWorker` would post to a classifier."""
+    text: str = await worker._preprocess_reward_inputs(row)
+    return text

@@ -14,6 +14,7 @@ from arctic_plugins.verl import upstream
 from arctic_plugins.verl.actor import Actor
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.critic import Critic, ValueLoss
+from arctic_plugins.verl.distillation import Teachers
 from arctic_plugins.verl.settings import actor_config
 from arctic_plugins.verl.tensors import in_repeatable_order
 
@@ -27,7 +28,9 @@ class ArcticWorker(Worker):
         self._backend = ArcticBackend.from_config(main_config, handle=backend_handle)
         import_external_libs(config.model.external_lib)  # where users register losses of their own
         merge_lora = main_config.remote_backend.get("merge_lora")
-        self._actor = Actor(actor_config(main_config), self._backend.client, merge_lora=merge_lora)
+        client = self._backend.client
+        teachers = Teachers.of(main_config, client)
+        self._actor = Actor(actor_config(main_config), client, merge_lora=merge_lora, teachers=teachers)
         for mesh in ("actor", "ref"):
             upstream.register_as_only_rank(self, mesh)
 

@@ -24,6 +24,7 @@ STAND_INS = {
 # Reached through objects, which no scan of the source can follow.
 INDIRECT = {
     "verl": [
+        "verl.experimental.reward_loop:RewardLoopWorker._preprocess_reward_inputs",
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer._wait_for_next_poll",
         "verl.trainer.ppo.v1.replay_buffer:ReplayBuffer.sample",
         "verl.single_controller.base:Worker._register_dispatch_collect_info",
