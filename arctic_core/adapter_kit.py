@@ -3,6 +3,7 @@
 from arctic_core.api.jobs import scoring_features
 from arctic_core.api.model_files import read_text_config
 from arctic_core.api.outputs import MAX_TOP_K
+from arctic_core.api.pictures import require_vision_extra
 from arctic_core.api.plan import describe_plan
 from arctic_core.api.processor import refuse_other_media
 from arctic_core.api.row_keys import row_key
@@ -34,6 +35,7 @@ __all__ = [
     "report_activity",
     "report_config",
     "report_notice",
+    "require_vision_extra",
     "row_key",
     "scoring_features",
     "suggest",

@@ -16,8 +16,10 @@ from arctic_core import (
     ConfigError,
     Feature,
     ForwardResult,
+    Image,
     LossResult,
     Model,
+    Prompt,
     Sample,
     StepResult,
     folders,
@@ -26,18 +28,26 @@ from arctic_core.adapter_kit import row_key
 from arctic_plugins.adapter import exports
 
 
-def samples_from_tails(rows: Sequence[Any], **tails: Sequence[Any]) -> list[Sample]:
-    """Each of `tails` is a field of `Sample`, with an array for each row that covers only the row's end."""
+def samples_from_tails(
+    rows: Sequence[Any], images: Sequence[Sequence[Image]] = (), **tails: Sequence[Any]
+) -> list[Sample]:
+    """Each of `tails` is a field of `Sample`, with an array for each row that covers only the row's end.
+
+    `images` has a list for each row. Their tokens have no log-probs, so they leave the `loss_mask`.
+    """
 
     def whole(tail: Any, length: int) -> NDArray[np.float32]:
         values = np.zeros(length, np.float32)
         values[length - len(tail) :] = torch.as_tensor(tail).detach().float().numpy()
         return values
 
-    return [
-        Sample(row, **{name: whole(column[index], len(row)) for name, column in tails.items()})
-        for index, row in enumerate(rows)
-    ]
+    def sample(index: int, row: Any) -> Sample:
+        fields = {name: whole(column[index], len(row)) for name, column in tails.items()}
+        if own := images[index] if images else ():
+            fields["loss_mask"] *= Prompt(row, own).keyed_ids >= 0
+        return Sample(row, images=own, **fields)
+
+    return [sample(index, row) for index, row in enumerate(rows)]
 
 
 def rate_by_step(

@@ -2,9 +2,10 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from arctic_core.adapter_kit import row_key
 
@@ -14,8 +15,8 @@ class Seeds:
         self._run_seed = run_seed
         self._times_asked: Counter[Hashable] = Counter()
 
-    def draw(self, rollout_id: Hashable, prompt: Sequence[int], attempt: int = 0) -> int:
-        """A prompt that is asked again under one id gets a new seed. Each attempt starts over."""
+    def draw(self, rollout_id: Hashable, prompt: ArrayLike, attempt: int = 0) -> int:
+        """A prompt, by its `keyed_ids`, gets a new seed each time under one id. Each attempt starts over."""
         key = rollout_id, attempt, hash(row_key(np.asarray(prompt, np.int64)))
         self._times_asked[key] += 1
         text = repr((self._run_seed, rollout_id, self._times_asked[key]))

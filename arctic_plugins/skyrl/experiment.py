@@ -11,6 +11,7 @@ from skyrl.train.dataset import PromptDataset
 from skyrl.train.entrypoints.main_base import BasePPOExp
 from skyrl.train.fully_async_trainer import FullyAsyncRayPPOTrainer
 from skyrl.train.generators.skyrl_gym_generator import SkyRLGymGenerator
+from skyrl.train.generators.skyrl_vlm_generator import SkyRLVLMGymGenerator
 from skyrl.train.opd import teacher_launch
 from skyrl.train.trainer import RayPPOTrainer
 
@@ -18,7 +19,7 @@ from arctic_core import ConfigError, create_arctic_rl_client
 from arctic_core.adapter_kit import report_config
 from arctic_plugins.adapter.placement import announce
 from arctic_plugins.adapter.policy import Policy
-from arctic_plugins.skyrl import settings, upstream
+from arctic_plugins.skyrl import images, settings, upstream
 from arctic_plugins.skyrl.checkpoints import open_run
 from arctic_plugins.skyrl.host import replaced
 from arctic_plugins.skyrl.inference import ArcticGenerator, ArcticInference
@@ -67,11 +68,17 @@ class ArcticExperiment(upstream.ExperimentHooks):
         if not is_ours and any(self.cfg.task.values()):
             raise ConfigError(f"The task block needs environment.env_class={ENV_CLASS}.")
         options = {"task": Task.of(self.cfg.task), "options": self.cfg.generator.chat_template_kwargs}
+        options["processor"] = partial(images.processor, self.cfg)
         kind = partial(ProblemDataset, **options) if is_ours else PromptDataset
         try:
-            return kind(settings.read(self.cfg, key), self.tokenizer, self.cfg.trainer.max_prompt_length, 0)
+            dataset = kind(
+                settings.read(self.cfg, key), self.tokenizer, self.cfg.trainer.max_prompt_length, 0
+            )
         except FileNotFoundError as error:
             raise ConfigError(f"{key}: {error}") from error
+        if isinstance(dataset, ProblemDataset) and dataset.has_images:
+            self.cfg.generator.vision_language_generator = True
+        return dataset
 
     def get_train_dataset(self) -> PromptDataset:
         dataset, trainer = self._dataset("data.train_data"), self.cfg.trainer
@@ -96,7 +103,8 @@ class ArcticExperiment(upstream.ExperimentHooks):
         """The backend places the models."""
 
     def get_generator(self, cfg: Any, tokenizer: Any, inference_engine_client: Any) -> Any:
-        return ArcticGenerator(cfg.generator, cfg.environment.skyrl_gym, inference_engine_client, tokenizer)
+        kind = images.ArcticVLMGenerator if cfg.generator.vision_language_generator else ArcticGenerator
+        return kind(cfg.generator, cfg.environment.skyrl_gym, inference_engine_client, tokenizer)
 
     def get_trainer(self, cfg: Any, *arguments: Any, **keywords: Any) -> Any:
         """SkyRL's own. Ours is mixed into whichever trainer this returns."""
@@ -116,7 +124,8 @@ class ArcticExperiment(upstream.ExperimentHooks):
         client = self._clients.enter_context(create_arctic_rl_client(self.client_config))
         self._models = Policy(client, merge_lora=cfg.remote_backend.get("merge_lora", False)), client
         default_params = get_sampling_params_for_backend("vllm", cfg.generator.sampling_params)
-        self._inference = ArcticInference(client, default_params)
+        renderer = images.Renderer(cfg) if client.config.images else None
+        self._inference = ArcticInference(client, default_params, renderer)
         return self._inference
 
     def build_trainer(self) -> Any:
@@ -142,7 +151,9 @@ class ArcticExperiment(upstream.ExperimentHooks):
         """The trainer, with its generator, as the hooks build them."""
         settings.switch_off_workers(self.cfg)
         generator = self.get_generator(self.cfg, self.tokenizer, inference)
-        if isinstance(generator, SkyRLGymGenerator):
+        if isinstance(generator, SkyRLVLMGymGenerator):
+            upstream.mix_in(images.ArcticVLMGenerator, generator)
+        elif isinstance(generator, SkyRLGymGenerator):
             upstream.mix_in(ArcticGenerator, generator)
         return self.get_trainer(
             cfg=self.cfg,

@@ -6,9 +6,10 @@ from typing import Any
 
 from skyrl.train.utils.callbacks import TrainingCallback
 
-from arctic_core import ArcticRLClient, Generation, InputError
+from arctic_core import ArcticRLClient, Generation, InputError, Prompt
 from arctic_plugins.adapter import remote_backend, vllm_settings
 from arctic_plugins.adapter.seeds import Seeds
+from arctic_plugins.skyrl import images
 from arctic_plugins.skyrl.upstream import GeneratorHooks
 
 SERVER_METHODS = ("chat_completion", "completion", "get_endpoint_url", "render_chat_completion")
@@ -28,7 +29,12 @@ class WithoutServer:
 class ArcticInference(WithoutServer, TrainingCallback):
     """As a callback it follows the run, for the sake of its seeds."""
 
-    def __init__(self, client: ArcticRLClient, default_params: dict[str, Any]) -> None:
+    def __init__(
+        self, client: ArcticRLClient, default_params: dict[str, Any], renderer: images.Renderer | None = None
+    ) -> None:
+        self.model_name = client.config.model_name
+        if renderer:
+            self.render_chat_completion = renderer.render_chat_completion
         self._client = client
         self._default_params = default_params
         self._stage = ("start", 0)
@@ -46,13 +52,15 @@ class ArcticInference(WithoutServer, TrainingCallback):
         self._stage = phase, step
 
     async def generate(self, input_batch: dict[str, Any], model: str | None = None) -> dict[str, Any]:
-        prompts = input_batch.get("prompt_token_ids")
-        if prompts is None or input_batch.get("mm_features"):
-            raise InputError("The Arctic backend samples from prompt_token_ids, and text only.")
+        if (rows := input_batch.get("prompt_token_ids")) is None:
+            raise InputError("The Arctic backend samples from prompt_token_ids.")
+        features = input_batch.get("mm_features") or [None] * len(rows)
+        prompts = list(map(Prompt, rows, map(images.of_features, features)))
         given = input_batch.get("sampling_params") or self._default_params
         sessions, calls = input_batch.get("session_ids") or [None] * len(prompts), []
         for prompt, session in zip(prompts, sessions, strict=True):
-            seeded = {"seed": self._seeds.draw((self._stage, session), prompt) + (given.get("seed") or 0)}
+            seed = self._seeds.draw((self._stage, session), prompt.keyed_ids)
+            seeded = {"seed": seed + (given.get("seed") or 0)}
             tokens_left = self._client.capabilities.max_seq_len - len(prompt)
             params = vllm_settings.sampling_params(given | seeded, tokens_left)
             calls.append(self._client.generate([prompt], params))
@@ -71,6 +79,14 @@ class ArcticInference(WithoutServer, TrainingCallback):
 
 
 class ArcticGenerator(GeneratorHooks):
+    async def generate(self, input_batch: Any, *arguments: Any, **keywords: Any) -> Any:
+        images.refuse_unseen(input_batch["prompts"])
+        return await super().generate(input_batch, *arguments, **keywords)
+
+    def get_obs_ids_from_obs(self, new_obs: Any, *arguments: Any, **keywords: Any) -> Any:
+        images.refuse_unseen([new_obs])
+        return super().get_obs_ids_from_obs(new_obs, *arguments, **keywords)
+
     def repair_last_token(self, output: Any) -> None:
         """Without conversation turns, SkyRL drops the last EOS and then trains on one of log-prob 0."""
         reply, eos = _last_reply.get(), self.tokenizer.eos_token_id

@@ -12,8 +12,9 @@ from transformers import get_scheduler
 from arctic_core import ArcticRLClientConfig, ConfigError, Feature, InputError, model_position_limit
 from arctic_core.adapter_kit import scoring_features
 from arctic_plugins.adapter import remote_backend, vllm_settings
+from arctic_plugins.adapter.images import check_models
 from arctic_plugins.adapter.policy import rate_by_step
-from arctic_plugins.skyrl import critic_settings, megatron, megatron_lora, placement, teacher
+from arctic_plugins.skyrl import critic_settings, images, megatron, megatron_lora, placement, teacher
 from arctic_plugins.skyrl.host import config_only, reason
 from arctic_plugins.skyrl.lora import target_modules
 
@@ -41,7 +42,6 @@ SUPPORTED: dict[str, tuple[Any, ...]] = {
     "generator.inference_engine.model_dtype": ("bfloat16", "float32"),
     "generator.inference_engine.prefill_init_kwargs": ({},),
     "generator.inference_engine.speculative_config": (),
-    "generator.vision_language_generator": (False,),
     "trainer.algorithm.enable_sample_support_replay": (False,),
     "trainer.fully_async.simulate_training": (False,),
     "trainer.ref.fsdp_config.mixed_precision.param_dtype": remote_backend.PRECISIONS,
@@ -85,7 +85,7 @@ def policy_problems(cfg: Any) -> list[str]:
 def prepare(cfg: Any) -> None:
     """Refuse what cannot be honoured."""
     problems = policy_problems(cfg) + remote_backend.unsupported(SUPPORTED, lambda key: read(cfg, key))
-    problems += critic_settings.problems(cfg)
+    problems += critic_settings.problems(cfg) + images.problems(cfg)
     if megatron.is_used(cfg) and uses_reference(cfg):
         problems += megatron.problems(cfg, "ref")
     problems += [
@@ -187,6 +187,8 @@ def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
     from_vllm, ignored = vllm_settings.engine_settings(
         "engine_init_kwargs", engine.engine_init_kwargs, options
     )
+    if has_images := cfg.generator.vision_language_generator:
+        ignored = [key for key in ignored if key != f"engine_init_kwargs.{images.OPTIONS}"]
     ignored += [key for key in NO_EFFECT if read(cfg, key)]
     # Under FSDP it only sets how frozen weights are stored, and passes stay in bf16.
     if not (cfg.trainer.bf16 or megatron.is_used(cfg)):
@@ -197,6 +199,7 @@ def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
         "max_seq_len": _max_seq_len(cfg),
         "max_concurrent_sequences": engine.max_num_seqs,
         "sampler_options": options,
+        "images": has_images,
         "requires": _required_features(cfg),
         "models": teacher.models(cfg) | _critic(cfg),
     }
@@ -210,7 +213,11 @@ def client_config(cfg: Any, block: Mapping[str, Any]) -> ArcticRLClientConfig:
         gpus = block.pop("log_prob_gpus", None) or placement.num_gpus(cfg, "ref")
         derived["models"]["reference"] = {"model_name": cfg.trainer.ref.model.path, "gpus": gpus}
     asked = placement.of_run(cfg, has_reference=has_reference)
-    return remote_backend.client_config(block, derived | from_vllm, asked)
+    if not config_only.get():
+        images.check_data(cfg)
+    found = remote_backend.client_config(block, derived | from_vllm, asked)
+    check_models(found, config_only=config_only.get())
+    return found
 
 
 def _critic(cfg: Any) -> dict[str, Any]:
@@ -246,8 +253,9 @@ def _lora(cfg: Any) -> dict[str, Any] | None:
 def _max_seq_len(cfg: Any) -> int:
     generator, evaluation = cfg.generator, cfg.generator.eval_sampling_params
     reply = max(generator.sampling_params.max_generate_length, evaluation.max_generate_length)
-    # SkyRL may add an EOS to the last reply and, step-wise, the observation that follows it.
-    needed: int = generator.max_input_length * (1 + generator.step_wise_trajectories) + reply + 1
+    # SkyRL may add an EOS to the last reply and, in two modes, the observation that follows it.
+    ends_in_observation = generator.step_wise_trajectories or generator.vision_language_generator
+    needed: int = generator.max_input_length * (1 + ends_in_observation) + reply + 1
     limit = None if config_only.get() else model_position_limit(cfg.trainer.policy.model.path)
     return min(needed, limit or needed)
 

@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from arctic_core import InputError, Sample
+from arctic_core import Sample
 from arctic_plugins.adapter.policy import samples_from_tails
+from arctic_plugins.skyrl import images
 
 
 def response_samples(batch: Any) -> list[Sample]:
     """Samples that score every response token, because a loss may read outside its mask."""
-    if batch.get("pixel_values") is not None:
-        raise InputError("The batch has images, and the Arctic backend trains on text only.")
     rows = [ids[real.bool()] for ids, real in zip(batch["sequences"], batch["attention_mask"], strict=True)]
     masks = [mask[-len(row) :] for mask, row in zip(batch["response_mask"], rows, strict=True)]
-    return samples_from_tails(rows, loss_mask=masks)
+    return samples_from_tails(rows, images.of_batch(batch), loss_mask=masks)
 
 
 def to_columns(rows: Sequence[Any], width: int) -> Tensor:

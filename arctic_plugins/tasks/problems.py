@@ -8,16 +8,25 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from decimal import Decimal
+from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from arctic_core import ConfigError
 from arctic_plugins.tasks.math_answers import final_answer, is_maths
+from arctic_plugins.tasks.pictures import (
+    IMAGE_COLUMNS,
+    OTHER_MEDIA_COLUMNS,
+    Picture,
+    as_parts,
+    placed,
+    read_cell,
+)
 from arctic_plugins.tasks.rewards import Reward
 from arctic_plugins.tasks.tables import PROMPT_COLUMNS, SemicolonRow
 
 REASONING_INSTRUCTION = "Work out the problem briefly, and end your reply with the answer as a number."
-KNOWN_COLUMNS = (*PROMPT_COLUMNS, "answer", "system")
+KNOWN_COLUMNS = (*PROMPT_COLUMNS, "answer", "system", *IMAGE_COLUMNS)
 # The column in which each framework's own files keep the answer.
 OWN_FORMATS = {
     "reward_model": "verl's own format: give it as data.train_files, with data.custom_cls.path=null",
@@ -36,6 +45,12 @@ class Problem:
     columns: dict[str, Any] = field(default_factory=dict)
     """The row's other columns, as far as the reward takes them."""
     where: str = field(default="A problem", compare=False)
+    images: list[Picture] = field(default_factory=list, repr=False)
+
+    @property
+    def chat(self) -> list[Message]:
+        """`messages` with the images among their parts."""
+        return as_parts(self.messages, self.images)
 
     @property
     def question(self) -> str:
@@ -56,11 +71,16 @@ def to_problems(
     note: Callable[[str], None],
     *,
     is_scored_elsewhere: bool = False,
+    folder: Path = Path(),
 ) -> list[Problem]:
-    """`is_scored_elsewhere` is for a scorer of the framework's, which gets every column."""
+    """`is_scored_elsewhere` is for a scorer of the framework's, which gets every column.
+
+    The paths of images start from `folder`.
+    """
     rows = {
         (where := f"Row {number} of {source}"): _named(where, row) for number, row in numbered_rows.items()
     }
+    pictures = {where: _take_pictures(where, row, folder) for where, row in rows.items()}
     names = list(dict.fromkeys(name for row in rows.values() for name in row))
     answers = {where: _answer(row.get("answer")) for where, row in rows.items()}
     others = [name for name in names if name not in (*PROMPT_COLUMNS, "answer")]
@@ -96,15 +116,13 @@ def to_problems(
         note(f"In {num_own} of the rows of {source}, their own system message replaces task.instruction.")
 
     as_text: set[str] = set()
-    problems = [
-        Problem(
-            _as_json(_with_system(conversations[where], instruction), where, "prompt", as_text),
-            _as_json(answers[where], where, "answer", as_text),
-            {name: _as_json(row[name], where, name, as_text) for name in used if name in row},
-            where,
-        )
-        for where, row in rows.items()
-    ]
+    problems = []
+    for where, row in rows.items():
+        messages = _as_json(_with_system(conversations[where], instruction), where, "prompt", as_text)
+        messages, images = placed(where, messages, pictures[where])
+        answer = _as_json(answers[where], where, "answer", as_text)
+        columns = {name: _as_json(row[name], where, name, as_text) for name in used if name in row}
+        problems.append(Problem(messages, answer, columns, where, images))
     if as_text:
         note(f"The dates and decimals of {source} become text in: {_listed(sorted(as_text))}.")
     return problems
@@ -122,6 +140,22 @@ def _named(where: str, row: Any) -> Row:
     if len(set(names)) < len(names):
         raise ConfigError(f"{where} names a column twice: {_listed(list(row))}.")
     return dict(zip(names, row.values(), strict=True))
+
+
+def _take_pictures(where: str, row: Row, folder: Path) -> list[str]:
+    """Their sources, which also replace them in the row, for a reward that takes the column."""
+    for name, cell in row.items():
+        if name.lower() in OTHER_MEDIA_COLUMNS and not is_blank(cell) and cell != []:
+            raise ConfigError(
+                f"{where} has the column {name!r}, and video and audio are not supported. If it is only for "
+                "the reward, rename it."
+            )
+    sources: list[str] = []
+    for name in IMAGE_COLUMNS:
+        if not is_blank(cell := row.get(name)):
+            sources += (own := read_cell(where, name, cell, folder))
+            row[name] = own[0] if len(own) == 1 and name == "image" and not isinstance(cell, list) else own
+    return sources
 
 
 def _require(column: str, user: str, rows: Mapping[str, Row], *, may_be_blank: bool = False) -> None:

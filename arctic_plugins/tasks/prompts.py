@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from arctic_core import ConfigError
+from arctic_core import ConfigError, InputError, Processor
 from arctic_plugins.adapter.notices import notify
+from arctic_plugins.tasks.pictures import as_parts
 from arctic_plugins.tasks.problems import Message, Problem
 
 DATA_SOURCE = "problems"
@@ -41,6 +42,27 @@ def check_prompts(
     for start in range(0, len(problems), TOKENIZER_BATCH):
         texts = [_rendered(each, render, checked) for each in problems[start : start + TOKENIZER_BATCH]]
         lengths += map(len, tokenizer(texts, add_special_tokens=False)["input_ids"])
+    return _which_fit(problems, lengths, limit, key)
+
+
+def check_chats(
+    problems: Sequence[Problem], processor: Processor, options: Mapping[str, Any], limit: int, key: str
+) -> tuple[list[bool], str | None]:
+    """As `check_prompts`, for problems of which some have images. `options` are for the chat template."""
+    render, lengths = renderer(processor.own, options), []
+    checked: set[tuple[str, str, bool]] = set()
+    for problem in problems:
+        _rendered(problem, lambda messages: render(as_parts(messages)), checked)
+        try:
+            lengths.append(len(processor.chat(problem.chat, **options)))
+        except InputError as error:
+            raise ConfigError(f"{problem.where}: {error}") from error
+    return _which_fit(problems, lengths, limit, key)
+
+
+def _which_fit(
+    problems: Sequence[Problem], lengths: list[int], limit: int, key: str
+) -> tuple[list[bool], str | None]:
     fits = [length <= limit for length in lengths]
     if all(fits):
         return fits, None

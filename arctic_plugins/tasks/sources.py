@@ -13,6 +13,7 @@ from arctic_core import ConfigError, LossError
 from arctic_core.adapter_kit import suggest
 from arctic_plugins.adapter.dotted_keys import unescape
 from arctic_plugins.adapter.notices import notify
+from arctic_plugins.tasks import shapes
 from arctic_plugins.tasks.files import SUFFIXES, read_rows, without_padding
 from arctic_plugins.tasks.problems import Problem, is_blank, to_problems
 from arctic_plugins.tasks.rewards import find_reward
@@ -66,7 +67,7 @@ def arithmetic(split: str, instruction: str | None = None) -> list[Problem]:
 
 
 def load_problems(source: str, task: Task = Task()) -> list[Problem]:
-    """From `arithmetic:SPLIT`, `task:SPLIT`, `OWNER/DATASET[:CONFIG]:SPLIT` on the hub, or a file.
+    """From `arithmetic:SPLIT`, `shapes:SPLIT`, `task:SPLIT`, a file, or the hub's `OWNER/NAME:SPLIT`.
 
     Any of them may end in `[:N]`, for the first N problems.
     """
@@ -101,6 +102,9 @@ def _load(source: str, task: Task, note: Callable[[str], None]) -> list[Problem]
     name, *selectors = source.split(":")
     if name == ARITHMETIC:
         return arithmetic(":".join(selectors), task.instruction)[:limit]
+    if name == shapes.SHAPES:
+        drawn = dict(enumerate(shapes.rows(":".join(selectors))[:limit], 1))
+        return to_problems(source, drawn, None, task.instruction or "", note)
     if source in ("task:train", "task:test"):
         return _own_split(task, selectors[0], note)[:limit]
     path = Path(source).expanduser()
@@ -110,9 +114,9 @@ def _load(source: str, task: Task, note: Callable[[str], None]) -> list[Problem]
     if not (numbered := dict(islice(filled, limit))):
         raise ConfigError(f"{source} holds no problems.")
     reward = find_reward(task.reward) if task.reward else None
-    return to_problems(
-        source, numbered, reward, task.instruction, note, is_scored_elsewhere=task.is_scored_elsewhere
-    )
+    options: dict[str, Any] = {"is_scored_elsewhere": task.is_scored_elsewhere}
+    options["folder"] = path.parent if is_file else Path()
+    return to_problems(source, numbered, reward, task.instruction, note, **options)
 
 
 def _is_blank_row(row: Any) -> bool:
@@ -128,7 +132,10 @@ def _own_split(task: Task, split: str, note: Callable[[str], None]) -> list[Prob
     problems = _load(task.train, task, note)
     # Rows that ask the same stay together, or the held-out reward would be of what was trained on.
     asked = [
-        tuple(each["content"] for each in reversed(problem.messages) if each["role"] == "user")
+        (
+            tuple(each["content"] for each in reversed(problem.messages) if each["role"] == "user"),
+            tuple(problem.images),
+        )
         for problem in problems
     ]
     if len(distinct := sorted(set(asked))) == 1:

@@ -87,7 +87,7 @@ class ArcticBackend(AbstractBackend):
             if indices:
                 name = batch.all_loss_fns[indices[0]]
                 settings = loss_settings(name, batch.all_loss_fn_configs[indices[0]])
-                data = [Datum.read(batch, index) for index in indices]
+                data = [Datum.read(batch, index, client.config) for index in indices]
                 if len({each.targets.shape[1:] for each in data}) > 1:
                     raise InputError("Every datum of a request must have as many targets per input token.")
                 targets = Targets(client, data)

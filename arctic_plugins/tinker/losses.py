@@ -12,7 +12,8 @@ from skyrl.backends.skyrl_train.utils.ppo_utils import PolicyLossRegistry
 from skyrl.train.config import AlgorithmConfig
 from torch import Tensor
 
-from arctic_core import InputError, UnsupportedError
+from arctic_core import ArcticRLClientConfig, InputError, Prompt, UnsupportedError
+from arctic_plugins.tinker.inputs import read_input
 
 CLIP = {"clip_low_threshold": 0.8, "clip_high_threshold": 1.2}
 # Each loss's settings, with Tinker's defaults, or SkyRL's for the two that it adds.
@@ -26,15 +27,9 @@ SETTINGS: dict[str, dict[str, float]] = {
 }
 
 
-def token_ids(model_input: Any) -> list[int]:
-    if any(chunk.type != "encoded_text" for chunk in model_input.chunks):
-        raise UnsupportedError("The input has an image, and the Arctic backend takes text only.")
-    return [token for chunk in model_input.chunks for token in chunk.tokens]
-
-
 @dataclass(frozen=True)
 class Datum:
-    inputs: NDArray[np.int64]
+    inputs: Prompt
     targets: NDArray[np.int64]
     """[inputs], or for `cross_entropy` also [inputs, K], as the other arrays then are."""
     weights: Tensor
@@ -42,8 +37,8 @@ class Datum:
     sampled_logprobs: Tensor
 
     @classmethod
-    def read(cls, batch: Any, index: int) -> "Datum":
-        inputs, targets = token_ids(batch.all_model_inputs[index]), batch.all_targets[index]
+    def read(cls, batch: Any, index: int, config: ArcticRLClientConfig) -> "Datum":
+        inputs, targets = read_input(batch.all_model_inputs[index], config), batch.all_targets[index]
         arrays = {"target_tokens": targets, "weights": batch.all_token_weights[index]}
         if batch.all_loss_fns[index] != "cross_entropy":
             arrays |= {
@@ -64,7 +59,7 @@ class Datum:
             torch.tensor(arrays.get(name, [1.0] * len(targets)), dtype=torch.float32).view(shape)
             for name in ("weights", "advantages", "logprobs")
         )
-        return cls(np.array(inputs, np.int64), whole.reshape(shape), weights, advantages, logprobs)
+        return cls(inputs, whole.reshape(shape), weights, advantages, logprobs)
 
 
 def loss_settings(name: str, given: Mapping[str, float] | None) -> dict[str, float]:

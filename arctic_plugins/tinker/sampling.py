@@ -10,7 +10,7 @@ from skyrl.tinker import types
 from arctic_core import ArcticRLClient, ForwardResult, Sample
 from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.tinker.answers import answer
-from arctic_plugins.tinker.losses import token_ids
+from arctic_plugins.tinker.inputs import read_input
 
 
 def sample(batch: Any, client_with: Callable[[str | None, str, bool], ArcticRLClient]) -> dict[str, Any]:
@@ -29,9 +29,14 @@ def sample(batch: Any, client_with: Callable[[str | None, str, bool], ArcticRLCl
     return {request_id: answer(each) if callable(each) else each for request_id, each in answers.items()}
 
 
-def _likeliest(scores: ForwardResult, row: int, top_k: int) -> list[list[tuple[int, float]] | None]:
-    columns = (scores.outputs[name][row][1:, :top_k].tolist() for name in ("top_token_ids", "top_logprobs"))
-    return [None, *(list(zip(*pair, strict=True)) for pair in zip(*columns, strict=True))]
+def _likeliest(scores: ForwardResult, row: int, top_k: int) -> list[list[tuple[int, float]]]:
+    columns = (scores.outputs[name][row][:, :top_k].tolist() for name in ("top_token_ids", "top_logprobs"))
+    return [list(zip(*pair, strict=True)) for pair in zip(*columns, strict=True)]
+
+
+def _where_scored(sample: Sample, values: list[Any]) -> list[Any]:
+    """None for the first token and for those of images."""
+    return [value if is_scored else None for value, is_scored in zip(values, sample.loss_mask, strict=True)]
 
 
 def _submit(
@@ -42,7 +47,8 @@ def _submit(
     top_ks = [0]
 
     def start(indices: range, top_k: int) -> Callable[[], Any]:
-        prompt, asked = token_ids(batch.all_model_inputs[indices[0]]), batch.all_sampling_params[indices[0]]
+        prompt = read_input(batch.all_model_inputs[indices[0]], client.config)
+        asked = batch.all_sampling_params[indices[0]]
         given = asked.model_dump(exclude={"stop_tokens", "stop_strings"})
         given |= {"n": len(indices), "stop": asked.stop_strings, "stop_token_ids": asked.stop_tokens}
         given["skip_special_tokens"] = False  # a stop string may be one, or hold one
@@ -51,7 +57,7 @@ def _submit(
             client.fwd_no_grad([], top_k=top_k)
         replies = client.generate([prompt], params)
         top_ks.append(top_k)
-        accepted.append(Sample(prompt))
+        accepted.append(Sample(prompt.token_ids, images=prompt.images))
         return partial(output, replies, len(accepted) - 1, top_k)
 
     def output(replies: Any, row: int, top_k: int) -> Any:
@@ -61,8 +67,10 @@ def _submit(
             )
             for each in replies.result()
         ]
-        prompt_logprobs = scores and [None, *scores.result().logprobs[row][1:].tolist()]
-        likeliest = _likeliest(scores.result(), row, top_k) if scores and top_k else None
+        prompt_logprobs = scores and _where_scored(accepted[row], scores.result().logprobs[row].tolist())
+        likeliest = None
+        if scores and top_k:
+            likeliest = _where_scored(accepted[row], _likeliest(scores.result(), row, top_k))
         return types.SampleOutput(
             sequences=sequences, prompt_logprobs=prompt_logprobs, topk_prompt_logprobs=likeliest
         )

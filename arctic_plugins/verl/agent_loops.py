@@ -3,17 +3,19 @@
 import asyncio
 import traceback
 from collections import defaultdict
+from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import ray
+from omegaconf import OmegaConf
 from ray.exceptions import RayTaskError
 from tensordict import TensorDict
 from verl.trainer.ppo.v1 import agent_loop_tq
 from verl.utils import tensordict_utils as tu
 
 from arctic_plugins.adapter.notices import logger, notify
-from arctic_plugins.verl import upstream
+from arctic_plugins.verl import images, upstream
 from arctic_plugins.verl.rollout_server import MAX_CONCURRENT_CALLS, ROLLOUT_ID
 
 RETRY_DELAYS_S = (0.5, 2.0)
@@ -43,10 +45,20 @@ class Failures:
 
 
 class ArcticLoopWorker(upstream.AgentLoopHooks, _VerlWorker):
+    processor: Any
+
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
         super().__init__(*arguments, **keywords)
         self._prompts: dict[str, tuple[int, Failures]] = {}
         self._has_ended_a_prompt = asyncio.Event()
+        if self.processor is None and OmegaConf.select(self.config, images.SWITCH):
+            # verl loads the processors of only a few families. A copy, as ours may be in another thread.
+            self.processor = deepcopy(images.processor(self.config).own)
+            if template := self.config.actor_rollout_ref.model.custom_chat_template:
+                self.processor.chat_template = template
+
+    def multi_modal_inputs(self, output: Any) -> dict[str, Any]:
+        return images.row_inputs(self.config, output)
 
     async def run_prompts(self, batch: TensorDict, first_number: int) -> Failures:
         failures, uids = Failures(), list(batch["uid"])

@@ -1,16 +1,19 @@
 """The task's problems as verl's `data.custom_cls`."""
 
+import asyncio
 import json
 from typing import Any
 
 import numpy as np
 from verl.utils.dataset.rl_dataset import RLHFDataset
 
-from arctic_core import ConfigError
+from arctic_core import ConfigError, read_picture
+from arctic_plugins.adapter.images import processor_of
 from arctic_plugins.adapter.notices import notify
 from arctic_plugins.tasks import Task, load_sources
 from arctic_plugins.tasks.problems import Problem
-from arctic_plugins.tasks.prompts import DATA_SOURCE, Rows, check_prompts, renderer
+from arctic_plugins.tasks.prompts import DATA_SOURCE, Rows, check_chats, check_prompts, renderer
+from arctic_plugins.verl import images
 from arctic_plugins.verl.task import task_of
 from arctic_plugins.verl.upstream import DatasetHooks
 
@@ -24,6 +27,7 @@ class ProblemDataset(DatasetHooks, RLHFDataset):
     def load_rows(self) -> None:
         task = task_of(self.config)
         problems = load_sources(self.data_files, task)
+        self._has_images = any(problem.images for problem in problems)
         order = np.arange(len(problems))
         if 0 < self.max_samples < len(problems):
             order = np.random.default_rng(self.seed).permutation(order) if self.shuffle else order
@@ -31,6 +35,15 @@ class ProblemDataset(DatasetHooks, RLHFDataset):
         kept = order[self._which_to_keep([problems[index] for index in order])]
         self.dataframe = Rows(self._row(index, problems[index], task) for index in kept.tolist())
         self._check_a_batch_is_filled()
+
+    @classmethod
+    async def process_multi_modal_info(cls, messages: list[Any], image_patch_size: Any, config: Any) -> Any:
+        """verl's own needs `qwen_vl_utils`, which resizes each picture as if it were for a Qwen model."""
+        parts = [
+            part for each in messages if isinstance(each.get("content"), list) for part in each["content"]
+        ]
+        sources = [part["image"] for part in parts if part["type"] == "image"]
+        return [await asyncio.to_thread(read_picture, source) for source in sources] or None, None, None
 
     def _check_a_batch_is_filled(self) -> None:
         """verl would start its jobs, and then divide by an epoch of no steps."""
@@ -45,13 +58,22 @@ class ProblemDataset(DatasetHooks, RLHFDataset):
     def _which_to_keep(self, problems: list[Problem]) -> list[bool]:
         """verl's own filter is silent, and takes a prompt that it fails on for a long one."""
         tools = {"tools": self.tool_schemas} if self.tool_schemas else {}
-        render = renderer(self.processor or self.tokenizer, {**self.apply_chat_template_kwargs, **tools})
-        limit = self.max_prompt_length
-        fits, long = check_prompts(problems, self.tokenizer, render, limit, "data.max_prompt_length")
+        options = {**self.apply_chat_template_kwargs, **tools}
+        limit = self.max_prompt_length, "data.max_prompt_length"
+        if self._has_images:
+            processor = processor_of(
+                self.tokenizer.name_or_path,
+                images.plain(self.mm_processor_kwargs),
+                trust_remote_code=self.config.get("trust_remote_code"),
+            )
+            fits, long = check_chats(problems, processor, options, *limit)
+        else:
+            render = renderer(self.processor or self.tokenizer, options)
+            fits, long = check_prompts(problems, self.tokenizer, render, *limit)
         if long:
             if self.filter_overlong_prompts and any(fits):
                 notify(f"{long} They are left out.")
-            elif not self.filter_overlong_prompts and self.truncation == "left":
+            elif not self.filter_overlong_prompts and self.truncation == "left" and not self._has_images:
                 notify(f"{long} Their starts are cut off.")
             else:  # verl's agent loop would cut off their starts, whatever data.truncation says
                 remedy = "" if self.filter_overlong_prompts else ", or set data.filter_overlong_prompts=true"
@@ -72,7 +94,7 @@ class ProblemDataset(DatasetHooks, RLHFDataset):
         else:
             info["arctic_row"] = json.dumps([problem.answer, problem.columns])
         return {
-            self.prompt_key: problem.messages,
+            self.prompt_key: problem.chat if self._has_images else problem.messages,
             "data_source": source,
             "reward_model": {"style": "rule", "ground_truth": problem.answer},
             "extra_info": info,

@@ -50,7 +50,8 @@ def _gdpo_inputs(batch: Any, config: Any) -> dict[str, Any]:
 
 def _token_baseline_inputs(batch: Any, config: Any, client: ArcticRLClient) -> dict[str, Any]:
     """At half the temperature a token's probability is `p ** 2 / sum(p ** 2)`, which gives that sum."""
-    data = read(batch, "input_ids", "responses", "old_log_probs")
+    of_images = ["multi_modal_inputs"] if client.config.images else []
+    data = read(batch, "input_ids", "responses", "old_log_probs", *of_images)
     temperature = config.actor_rollout_ref.rollout.temperature
     sharper = client.fwd_no_grad(response_samples(data), temperature / 2).result()
     pairs = zip(data["old_log_probs"].unbind(), sharper.logprobs, strict=True)

@@ -1,39 +1,47 @@
-"""Tells a recipe with images, video or audio, which the backend cannot train on, before any job starts."""
+"""Tells from a recipe's data whether it has images, and refuses video and audio before any job starts."""
 
+import importlib.util
 import re
 from collections.abc import Collection
-from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
-from arctic_plugins.adapter import remote_backend
+from arctic_core import ConfigError
+from arctic_plugins.adapter import data_files, images
+from arctic_plugins.tasks import load_sources
+from arctic_plugins.verl.task import has_our_dataset, task_of
 
-COLUMN_KEYS = ("image_key", "video_key", "audio_key")
+OTHER_MEDIA = ("video", "audio")
 # The multimodal data sets that verl's own scripts prepare.
-DATA_SETS = re.compile(r"geo3k|openr1mm|tinyllava", re.IGNORECASE)
-ROWS_TO_READ = 8
+IMAGE_SETS, VIDEO_SETS = (re.compile(names, re.IGNORECASE) for names in ("geo3k|openr1mm", "tinyllava"))
 
 
-def check_data(config: DictConfig) -> None:
-    """Reads the first rows of each Parquet file. What that misses is refused when it arrives."""
-    if not config.data.custom_cls.path:  # a data set of the user's own may drop the columns
-        _refuse(_in_the_data(config, list(filter(_can_be_read, _files(config)))))
+def settings(config: DictConfig, *, config_only: bool) -> dict[str, Any]:
+    """The client's. Without images a model loads for text alone, which needs no vision extra."""
+    if not (_has_images(config, config_only) or config.remote_backend.get("images")):
+        return {}
+    roles = config.actor_rollout_ref
+    is_left_out_of_lora = roles.model.lora.rank and roles.model.lora.freeze_vision_model  # Megatron's keys
+    is_frozen = bool(roles.actor.freeze_vision_tower or is_left_out_of_lora)
+    return {"images": True, "freeze_vision_tower": is_frozen}
 
 
 def check(config: DictConfig, stated: Collection[str], *, config_only: bool) -> None:
     """Where the data cannot be read, the keys that the command has `stated` and the files' names decide."""
     files = _files(config)
-    if not (config_only or config.data.custom_cls.path) and all(map(_can_be_read, files)):
-        check_data(config)
-    else:
-        _refuse([key for name in (*COLUMN_KEYS, "image_patch_size") if (key := f"data.{name}") in stated])
-        _refuse([f"the name of {file}" for file in files if DATA_SETS.search(file)])
+    if config_only or not all(map(data_files.can_be_read, files)):
+        for medium in OTHER_MEDIA:
+            if (key := f"data.{medium}_key") in stated:
+                data_files.refuse_medium(medium, key)
+        for file in filter(VIDEO_SETS.search, files):
+            data_files.refuse_medium("video", f"the name of {file}")
 
 
-def _refuse(signs: list[str]) -> None:
-    remote_backend.refuse(
-        [f"vision and other multimodal data, as {sign} shows (use text)" for sign in signs[:1]]
-    )
+def check_data(config: DictConfig) -> None:
+    """Before Ray starts. A task's own refusals come when it is loaded."""
+    if not has_our_dataset(config):
+        _has_images(config, config_only=False)
 
 
 def _files(config: DictConfig) -> list[str]:
@@ -44,19 +52,24 @@ def _files(config: DictConfig) -> list[str]:
     ]
 
 
-def _can_be_read(file: str) -> bool:
-    return file.endswith(".parquet") and Path(file).expanduser().is_file()
-
-
-def _in_the_data(config: DictConfig, files: list[str]) -> list[str]:
-    from pyarrow import parquet
-
-    signs = []
-    for file in files:
-        with parquet.ParquetFile(Path(file).expanduser()) as table:
-            names = [
-                name for key in COLUMN_KEYS if (name := config.data.get(key)) in table.schema_arrow.names
-            ]
-            if names and (rows := next(table.iter_batches(ROWS_TO_READ, columns=names), None)):
-                signs += [f"the column {name!r} of {file}" for name in names if any(rows[name].to_pylist())]
-    return signs
+def _has_images(config: DictConfig, config_only: bool) -> bool:
+    """Images that this misses are refused when they arrive."""
+    files, data = _files(config), config.data
+    if config_only:
+        return any(map(IMAGE_SETS.search, files))
+    is_vision_model = images.is_vision_model(config.actor_rollout_ref.model.path)
+    if has_our_dataset(config):  # which itself refuses images for another model
+        return is_vision_model and any(each.images for each in load_sources(files, task_of(data)))
+    if data.custom_cls.path and not is_vision_model:  # a data set of the user's own may drop the columns
+        return False
+    columns = {medium: name for medium in ("image", *OTHER_MEDIA) if (name := data.get(f"{medium}_key"))}
+    found = [
+        data_files.has_images(file, data.prompt_key, columns)
+        if data_files.can_be_read(file)
+        else IMAGE_SETS.search(file)
+        for file in files
+    ]
+    if any(found) and not (data.custom_cls.path or importlib.util.find_spec("qwen_vl_utils")):
+        # Its filter of long prompts would take each failure for one.
+        raise ConfigError("verl's data set reads images with qwen_vl_utils. Install qwen-vl-utils.")
+    return any(found)

@@ -4,14 +4,14 @@ from functools import cached_property, partial
 from typing import Any
 
 import ray
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 from verl.single_controller.ray import RayResourcePool, ResourcePoolManager
 from verl.trainer.ppo import v1
 from verl.trainer.ppo.utils import Role as VerlRole
 from verl.workers.rollout.replica import RolloutReplicaRegistry
 
 from arctic_core import ArcticRLClientConfig, ConfigError
-from arctic_plugins.verl import frozen_models, gpus
+from arctic_plugins.verl import frozen_models, gpus, images
 from arctic_plugins.verl.backend import ArcticBackend
 from arctic_plugins.verl.modes import trainer_mode
 from arctic_plugins.verl.replica import ArcticReplica
@@ -87,6 +87,8 @@ class PlacingTrainer(TrainerHooks, _Base):
         if has_critic:
             self.role_worker_mapping[VerlRole.Critic] = self._attached(CriticWorker)
         self.resource_pool_manager = _ForwarderPools(pools.resource_pool_spec, pools.mapping)
+        if self.backend.client.config.images:  # for the agent loops, which have only the config
+            OmegaConf.update(self.config, images.SWITCH, True, force_add=True)
         jobs = self.backend.client.config.jobs
         self.resource_pool_manager.num_gpus = sum(job.num_gpus for job in jobs.values())
 

@@ -9,9 +9,11 @@ from typing import Any
 
 from omegaconf import DictConfig
 
-from arctic_core import Generation, InputError, SamplingParams, StateError, create_arctic_rl_client
+from arctic_core import Generation, InputError, Prompt, SamplingParams, StateError, create_arctic_rl_client
+from arctic_core.adapter_kit import refuse_other_media
 from arctic_plugins.adapter import vllm_settings
 from arctic_plugins.adapter.seeds import Seeds
+from arctic_plugins.verl import images
 
 # In the sampling parameters: where in the run a rollout is, and which attempt at it this is.
 ROLLOUT_ID = "arctic_rollout_id"
@@ -35,6 +37,7 @@ class _Reply:
 class RolloutServer:
     def __init__(self, main_config: DictConfig, backend_handle: dict[str, Any]) -> None:
         self._client = create_arctic_rl_client(backend_handle["config"])
+        self._config = main_config
         rollout = main_config.actor_rollout_ref.rollout
         self._response_length = rollout.response_length
         self._max_length = min(
@@ -71,10 +74,7 @@ class RolloutServer:
             call.cancel()
 
     async def generate(self, prompt_ids: list[int], sampling_params: dict[str, Any], **extras: Any) -> _Reply:
-        if any(extras.get(kind) for kind in ("image_data", "video_data", "audio_data")):
-            raise InputError(
-                "The prompt has images, video or audio, and the Arctic backend samples text only."
-            )
+        prompt = await self._prompt(prompt_ids, extras)
         given = self._defaults | sampling_params
         wants_logprobs = given.get("logprobs")
         asked = given.pop("max_new_tokens", None) or self._response_length
@@ -82,17 +82,28 @@ class RolloutServer:
         if ROLLOUT_ID in given:
             rollout_id, attempt = given.pop(ROLLOUT_ID)
             step, *_ = rollout_id
-            given.setdefault("seed", self._seeds_by_step[step].draw(rollout_id, prompt_ids, attempt))
+            given.setdefault("seed", self._seeds_by_step[step].draw(rollout_id, prompt.keyed_ids, attempt))
         params = vllm_settings.sampling_params(given, self._max_length - len(prompt_ids))
         global_steps = self._global_steps
-        reply = await self._sample(prompt_ids, params)
+        reply = await self._sample(prompt, params)
         steps = await self._steps_behind(reply) if self._step_of_version else {"global_steps": global_steps}
         fields = {"token_ids": reply.token_ids, "log_probs": reply.logprobs if wants_logprobs else None}
         return _Reply(fields | {"stop_reason": "completed", "extra_fields": steps})
 
-    async def _sample(self, prompt_ids: list[int], params: SamplingParams) -> Generation:
+    async def _prompt(self, prompt_ids: list[int], extras: dict[str, Any]) -> Prompt:
+        refuse_other_media(kind for kind in ("video_data", "audio_data") if extras.get(kind))
+        if not (pictures := extras.get("image_data")):
+            return Prompt(prompt_ids)
+        if not self._client.config.images:
+            raise InputError(
+                f"A prompt has images, and the data showed none at the start. Add +{images.SWITCH}=true."
+            )
+        options = extras.get("mm_processor_kwargs")
+        return Prompt(prompt_ids, await asyncio.to_thread(images.processed, self._config, pictures, options))
+
+    async def _sample(self, prompt: Prompt, params: SamplingParams) -> Generation:
         if not self._is_cancelled:
-            call = self._client.generate([prompt_ids], params)
+            call = self._client.generate([prompt], params)
             self._running.add(call)
             try:
                 return (await call)[0]

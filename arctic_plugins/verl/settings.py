@@ -8,8 +8,8 @@ from verl.trainer.ppo.utils import need_critic, need_reference_policy
 
 from arctic_core import ArcticRLClientConfig, Feature, SamplingParams
 from arctic_core.adapter_kit import scoring_features
-from arctic_plugins.adapter import remote_backend, vllm_settings
-from arctic_plugins.verl import critic_settings, frozen_models, gpus, modes, old_keys, upstream
+from arctic_plugins.adapter import images, remote_backend, vllm_settings
+from arctic_plugins.verl import critic_settings, frozen_models, gpus, modalities, modes, old_keys, upstream
 from arctic_plugins.verl.engines import Engine
 from arctic_plugins.verl.selection import NAME, ROLLOUT_NAME, SAMPLERS
 
@@ -161,6 +161,7 @@ def client_config(config: DictConfig, *, config_only: bool = False) -> ArcticRLC
     if config.actor_rollout_ref.rollout.dtype == "float32" or any(engine.is_fp32 for engine in engines):
         derived["dtype"] = "float32"
     derived["models"] |= frozen_models.models(config, config_only=config_only)
+    derived |= modalities.settings(config, config_only=config_only)
     derived["sampler_options"] = options = _sampler_options(config.actor_rollout_ref.rollout, chosen)
     for engine, arguments in config.actor_rollout_ref.rollout.engine_kwargs.items():
         name, arguments = f"engine_kwargs.{engine}", arguments or {}
@@ -171,7 +172,9 @@ def client_config(config: DictConfig, *, config_only: bool = False) -> ArcticRLC
         derived |= settings
         ignored += ignored_by_sampler
     remote_backend.name_ignored(ignored)
-    return remote_backend.client_config(chosen, derived, gpus.placement(config, chosen, *engines))
+    found = remote_backend.client_config(chosen, derived, gpus.placement(config, chosen, *engines))
+    images.check_models(found, config_only=config_only)
+    return found
 
 
 def _sampler_options(rollout: DictConfig, block: dict[str, Any]) -> dict[str, Any]:

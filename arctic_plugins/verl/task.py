@@ -5,6 +5,7 @@ from typing import Any
 
 from arctic_core import ConfigError
 from arctic_plugins.tasks import Task, load_sources
+from arctic_plugins.verl import images
 
 DATASET, REWARD = "pkg://arctic_plugins.verl.dataset", "pkg://arctic_plugins.verl.reward"
 
@@ -22,10 +23,15 @@ def task_of(data: Any) -> Task:
     return replace(task, is_scored_elsewhere=True)
 
 
+def has_our_dataset(config: Any) -> bool:
+    return _is_ours(config.data.custom_cls.path, DATASET)
+
+
 def check_task(config: Any) -> None:
-    if _is_ours(config.data.custom_cls.path, DATASET):
+    if has_our_dataset(config):
         for sources in (config.data.train_files, config.data.val_files):
-            load_sources(sources, task_of(config.data))
+            if any(problem.images for problem in load_sources(sources, task_of(config.data))):
+                images.processor(config)  # which refuses a model that takes none
 
 
 def _is_ours(path: str | None, ours: str) -> bool:

@@ -13,17 +13,21 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 
-from arctic_core import InputError, Sample
+from arctic_core import Image, Sample
 from arctic_plugins.adapter.policy import samples_from_tails
+from arctic_plugins.verl import images
 
 
 def to_samples(
     data: TensorDict, mask: Sequence[Tensor], fields: Mapping[str, Sequence[Tensor]]
 ) -> list[Sample]:
     """`mask` and each of `fields` hold one response-long tensor per row."""
-    if any(tu.get(data, "multi_modal_inputs", ())):
-        raise InputError("The batch has images, video or audio, and the Arctic backend trains on text only.")
-    return samples_from_tails(data["input_ids"].unbind(), loss_mask=mask, **fields)
+    return samples_from_tails(data["input_ids"].unbind(), _images(data), loss_mask=mask, **fields)
+
+
+def _images(data: TensorDict) -> list[list[Image]]:
+    inputs = tu.get(data, "multi_modal_inputs")
+    return images.of_rows(inputs if isinstance(inputs, list) else [inputs] * len(data))
 
 
 def in_repeatable_order(data: TensorDict) -> TensorDict:
@@ -32,8 +36,12 @@ def in_repeatable_order(data: TensorDict) -> TensorDict:
     def digest(tokens: Tensor) -> bytes:
         return hashlib.blake2b(tokens.numpy().tobytes()).digest()
 
-    rows = zip(data["prompts"].unbind(), data["responses"].unbind(), strict=True)
-    keys = [(digest(prompt), digest(response)) for prompt, response in rows]
+    rows = zip(data["prompts"].unbind(), data["responses"].unbind(), _images(data), strict=True)
+    # The images that come later are a rollout's own, and must not set it apart from its group.
+    keys = [
+        (digest(prompt), [each.key for each in own[:1]], digest(response), [each.key for each in own])
+        for prompt, response, own in rows
+    ]
     return tu.index_select_tensor_dict(data, sorted(range(len(keys)), key=keys.__getitem__))
 
 

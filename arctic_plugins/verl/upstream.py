@@ -100,6 +100,13 @@ class AgentLoopHooks(_Mixin):
         run = partial(super()._run_agent_loop, trajectory=trajectory, **row)
         return await self.run_rollout(run, sampling_params, trajectory, row)
 
+    def _compute_multi_modal_inputs(self, output: Any, input_ids: Any) -> Any:
+        return self.multi_modal_inputs(output)
+
+    def _compute_position_ids(self, input_ids: Any, attention_mask: Any, *_: Any, **__: Any) -> Any:
+        """The backend derives its own. verl's fail on a placeholder token that the policy has drawn."""
+        return attention_mask.cumsum(-1) - 1
+
 
 class DatasetHooks(_Mixin):
     def _download(self, use_origin_parquet: bool = False) -> None:

@@ -238,8 +238,8 @@ def test_dates_become_text_with_a_note_and_bytes_are_refused(caplog):
     (problem,) = load_problems("a.parquet", Task.of({"reward": "mine.py"}))
     assert problem.columns == {"due": "2027-01-02", "n": [1.5]}
     assert "become text in: 'due'." in caplog.text
-    parquet.write_table(Table.from_pylist([{"prompt": "x", "image": {"bytes": b"PNG"}}]), "a.parquet")
-    with pytest.raises(ConfigError, match="has bytes in 'image'"):
+    parquet.write_table(Table.from_pylist([{"prompt": "x", "file": {"bytes": b"PNG"}}]), "a.parquet")
+    with pytest.raises(ConfigError, match="has bytes in 'file'"):
         load_problems("a.parquet", Task.of({"reward": "mine.py"}))
 
 

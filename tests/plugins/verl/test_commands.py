@@ -156,7 +156,7 @@ def test_lora_needs_neither_vllm_nor_its_adapter_to_be_checked():
         (f"+{ROLLOUT}.colour=red", "colour"),
         ("algorithm.adv_estimator=gpro", "gpro"),
         ("trainer.total_epoch=1", "Did you mean 'trainer.total_epochs'"),
-        ("data.image_key=images", "vision and other multimodal data, as data.image_key shows"),
+        ("data.video_key=clips", "video, as data.video_key shows"),
     ],
 )
 def test_the_check_stops_what_the_launch_would(override, message):
@@ -164,11 +164,11 @@ def test_the_check_stops_what_the_launch_would(override, message):
         check(override, CORTEX)
 
 
-def test_the_data_itself_says_whether_it_has_images(tmp_path):
-    file = tmp_path / "geo3k.parquet"
+def test_the_data_itself_says_whether_it_has_video(tmp_path):
+    file = tmp_path / "tinyllava.parquet"
     arguments = f"data.train_files={file}", f"data.val_files={file}", CORTEX
-    parquet.write_table(pyarrow.table({"prompt": ["a"], "images": [None]}), file)
+    parquet.write_table(pyarrow.table({"prompt": ["a"], "videos": [None]}), file)
     check(*arguments, config_only=False)
-    parquet.write_table(pyarrow.table({"prompt": ["a"], "images": [[b"picture"]]}), file)
-    with pytest.raises(ConfigError, match="the column 'images'"):
+    parquet.write_table(pyarrow.table({"prompt": ["a"], "videos": [["clip.mp4"]]}), file)
+    with pytest.raises(ConfigError, match="the column 'videos'"):
         check(*arguments, config_only=False)

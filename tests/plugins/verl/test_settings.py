@@ -159,7 +159,7 @@ def test_the_rollout_server_answers_as_verls_agent_loops_expect(verl_config):
         late = await server.generate(prompt_ids=[4] * 71, sampling_params=params | {"logprobs": False})
         late = pickle.loads(pickle.dumps(late))
         assert (len(late.token_ids), late.log_probs) == (3, None)
-        with pytest.raises(InputError, match="text only"):
+        with pytest.raises(InputError, match="images=true"):
             await server.generate(prompt_ids=[4], sampling_params=params, image_data=["picture"])
         for _ in range(2):
             await backend.destroy()
