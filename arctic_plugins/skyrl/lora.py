@@ -11,8 +11,12 @@ from arctic_core import ConfigError
 
 def meta_model(model_name: str) -> Any:
     """The model's layers, without weights."""
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(model_name))
+    try:
+        config = AutoConfig.from_pretrained(model_name, trust_remote_code=False)
+        with torch.device("meta"):
+            return AutoModelForCausalLM.from_config(config, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"Cannot list the layers of {model_name!r}: {error!s:.300}") from error
 
 
 def has_experts(shapes: Any) -> bool:

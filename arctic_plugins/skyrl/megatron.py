@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from arctic_core import ConfigError
 from arctic_plugins.adapter import remote_backend
 from arctic_plugins.adapter.megatron import decays_vectors, transformer_problems
-from arctic_plugins.adapter.notices import notify
 from arctic_plugins.skyrl.lora import has_experts, meta_model
 
 # The fields of a block that would change the result, each with the values that we can honour.
@@ -24,6 +24,7 @@ ROUTER_KEYS = (
     "moe_router_load_balancing_type",
     "moe_router_score_function",
 )
+BIAS_RATE = "moe_router_bias_update_rate"
 OPTIMIZER_SUPPORTED: dict[str, tuple[Any, ...]] = {
     "bf16": (True,),
     "decoupled_weight_decay": (True,),
@@ -67,6 +68,7 @@ def problems(cfg: Any, model: str) -> list[str]:
     if balancing == "sinkhorn" or (model == "policy" and balancing != "none" and weight):
         found.append(f"{of_block}moe_router_load_balancing_type={balancing} (use none)")
     if model == "policy":
+        found += _bias_problems(block) if _router(block, "moe_router_enable_expert_bias") else []
         found += _optimizer_problems(block.optimizer_config_kwargs, f"{of_block}optimizer_config_kwargs.")
         found += remote_backend.unsupported(
             SCHEDULE_SUPPORTED, vars(own.optimizer_config).get, f"{prefix}optimizer_config."
@@ -93,9 +95,10 @@ def check_routers(cfg: Any, model: str) -> None:
     score, has_bias = (
         _router(own.megatron_config, f"moe_router_{key}") for key in ("score_function", "enable_expert_bias")
     )
-    if score is None and has_bias is None:
+    try:
+        shapes = meta_model(own.model.path)
+    except ConfigError:  # the backend may still find the model, or will report it missing
         return
-    shapes = meta_model(own.model.path)
     if not has_experts(shapes):
         return
     is_biased = any(name.endswith(("correction_bias", "expert_bias")) for name in shapes.state_dict())
@@ -108,8 +111,17 @@ def check_routers(cfg: Any, model: str) -> None:
             f"trainer.{model}.megatron_config.moe_router_",
         )
     )
-    if has_bias and model == "policy":
-        notify("The routers' expert bias keeps its stored values. Megatron may move it to balance the load.")
+    if is_biased and model == "policy":
+        remote_backend.refuse(_bias_problems(own.megatron_config))
+
+
+def _bias_problems(block: Any) -> list[str]:
+    if block.transformer_config_kwargs.get(BIAS_RATE) == 0:
+        return []
+    return [
+        "Megatron's updates of the routers' expert biases (to train with them fixed, as FSDP does, set "
+        f"trainer.policy.megatron_config.transformer_config_kwargs.{BIAS_RATE}=0)"
+    ]
 
 
 def optimizer(policy: Any) -> dict[str, Any]:

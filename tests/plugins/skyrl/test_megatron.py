@@ -79,14 +79,17 @@ def test_a_fused_layer_has_one_adapter(kind, train, tmp_path):
 def test_what_depends_on_a_mixture_of_experts_is_checked_against_it(tiny_model):
     sizes = {"n_routed_experts": 8, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 8}
     moe = f"trainer.policy.model.path={tiny_model('deepseek_v3', first_k_dense_replace=1, **sizes)}"
+    with pytest.raises(ConfigError, match="moe_router_bias_update_rate=0"):
+        config_of(moe)
+    moe = moe, f"{BLOCK}.transformer_config_kwargs.moe_router_bias_update_rate=0"
     config_of(
-        moe, f"{BLOCK}.moe_router_score_function=sigmoid", f"{BLOCK}.moe_router_enable_expert_bias=true"
+        *moe, f"{BLOCK}.moe_router_score_function=sigmoid", f"{BLOCK}.moe_router_enable_expert_bias=true"
     )
     with pytest.raises(ConfigError, match=r"moe_router_score_function=softmax \(use sigmoid"):
-        config_of(moe, f"{BLOCK}.moe_router_score_function=softmax")
+        config_of(*moe, f"{BLOCK}.moe_router_score_function=softmax")
     with pytest.raises(ConfigError, match="share_expert_adapters=false"):
-        config_of(moe, f"{LORA}.rank=4")
-    targets = config_of(moe, f"{LORA}.rank=4", f"{LORA}.share_expert_adapters=false").lora.target_modules
+        config_of(*moe, f"{LORA}.rank=4")
+    targets = config_of(*moe, f"{LORA}.rank=4", f"{LORA}.share_expert_adapters=false").lora.target_modules
     assert set(targets) == {
         "o_proj",
         "gate_proj",
@@ -119,6 +122,7 @@ def test_sizes_and_offloading_are_passed_on(overrides):
         ((f"{BLOCK}.optimizer_config_kwargs.lr=1",), r"optimizer_config_kwargs\.lr=1"),
         ((f"{BLOCK}.transformer_config_kwargs.num_layers=2",), "num_layers"),
         (("trainer.ref.megatron_config.fp8=e4m3",), r"trainer\.ref.*fp8=e4m3"),
+        ((f"{BLOCK}.moe_router_enable_expert_bias=true",), "moe_router_bias_update_rate=0"),
         ((f"{BLOCK}.freeze_moe_router=true",), "freeze_moe_router"),
         ((f"{BLOCK}.moe_router_load_balancing_type=aux_loss", f"{BLOCK}.moe_aux_loss_coeff=0.1"), "aux_loss"),
         ((f"{LORA}.rank=4", f"{LORA}.target_modules=[q_proj]"), "choose from linear_qkv"),
