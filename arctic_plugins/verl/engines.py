@@ -205,7 +205,7 @@ class Engine:
     def settings(self, *, config_only: bool = False) -> dict[str, Any]:
         """The client's settings for this as the policy."""
         if not config_only:
-            self._check_against_the_model()
+            self.check_against_the_model()
         recomputes = self._read(f"{self.model}.enable_gradient_checkpointing")
         recomputes |= bool(self._read(f"{self.engine}.override_transformer_config.recompute_granularity"))
         offloads = any(self._read(f"{self.engine}.{key}") for key in OFFLOAD_KEYS)
@@ -221,13 +221,13 @@ class Engine:
             "offload_optimizer": offloads,
         }
 
-    def _check_against_the_model(self) -> None:
+    def check_against_the_model(self) -> None:
         positions = self._read(key := f"{self.model}.override_config.{POSITIONS}")
         if not (positions or self._kind is MEGATRON):
             return
         architecture = _architecture(self._read(f"{self.model}.path"))
         if self._kind is MEGATRON:
-            megatron.name_frozen_bias(self._read(self.engine), architecture)
+            remote_backend.refuse(megatron.bias_problems(self._read(self.engine), self.engine, architecture))
         # Plain rotary positions do not depend on it, and the client refuses rows beyond the model's limit.
         rope = architecture.get("rope_scaling") or architecture.get("rope_parameters") or {}
         is_scaled = bool(rope) and rope.get("rope_type", rope.get("type")) not in ("default", "mrope")

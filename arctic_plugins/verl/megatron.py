@@ -5,7 +5,6 @@ from typing import Any
 
 from arctic_plugins.adapter import remote_backend
 from arctic_plugins.adapter.megatron import LAYERS, transformer_problems
-from arctic_plugins.adapter.notices import notify
 
 BALANCING = "moe_router_load_balancing_type"
 
@@ -36,11 +35,15 @@ def engine_problems(engine: Mapping[str, Any], key: str) -> list[str]:
     return found
 
 
-def name_frozen_bias(engine: Mapping[str, Any], architecture: Mapping[str, Any]) -> None:
+def bias_problems(engine: Mapping[str, Any], key: str, architecture: Mapping[str, Any]) -> list[str]:
     """Megatron takes this from the model, so no key of the recipe shows it."""
-    is_frozen = engine["override_transformer_config"].get("moe_router_bias_update_rate") == 0
-    if architecture.get("topk_method") == "noaux_tc" and not is_frozen:
-        notify("The routers' expert biases stay as they are, where Megatron would move them at each step.")
+    rate = "moe_router_bias_update_rate"
+    if architecture.get("topk_method") != "noaux_tc" or engine["override_transformer_config"].get(rate) == 0:
+        return []
+    return [
+        "Megatron's updates of this model's expert biases (to train with them fixed, as verl's FSDP engine "
+        f"does, set +{key}.override_transformer_config.{rate}=0)"
+    ]
 
 
 def lora_problems(lora: Mapping[str, Any], key: str, *, has_experts: bool) -> list[str]:

@@ -157,6 +157,8 @@ def client_config(config: DictConfig, *, config_only: bool = False) -> ArcticRLC
     ]
     engines = _engines(config)
     ignored += [key for engine in engines for key in engine.ignored()]
+    if need_critic(config) and not config_only:
+        engines[-1].check_against_the_model()
     derived = engines[0].settings(config_only=config_only) | _derived_settings(config)
     if config.actor_rollout_ref.rollout.dtype == "float32" or any(engine.is_fp32 for engine in engines):
         derived["dtype"] = "float32"

@@ -102,6 +102,14 @@ def test_experts_that_would_share_an_adapter_are_found_in_the_model(recipe, tiny
     assert client_config(recipe("megatron", **changes, **{"model.lora.share_expert_adapters": False})).lora
 
 
+def test_an_expert_bias_that_megatron_would_move_is_refused(recipe, tmp_path):
+    (tmp_path / "config.json").write_text('{"topk_method": "noaux_tc"}')
+    changes = {"model.path": str(tmp_path)}
+    with pytest.raises(ConfigError, match="moe_router_bias_update_rate=0"):
+        client_config(recipe("megatron", **changes))
+    client_config(recipe("megatron", **changes, **{f"{TRANSFORMER}.moe_router_bias_update_rate": 0}))
+
+
 def test_the_number_of_positions_matters_only_where_they_are_scaled(recipe, tiny_model):
     changes = {"model.override_config.max_position_embeddings": 512}
     client_config(recipe("veomni", **changes))
