@@ -1,11 +1,13 @@
 """Compares our passes over images with the model's plain forward pass on its own processor's output."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from arctic_core.api.config import ArcticRLClientConfig
 from arctic_core.api.processor import TOKEN_TYPES, Processor
 from arctic_core.api.samples import Prompt
 from arctic_core.engine.decoding.decoder import Continuation, Decoder
@@ -15,19 +17,24 @@ SIZES = ((56, 112), (112, 84))
 REPLY_LENGTH = 3
 
 
+def probe_pictures(config: ArcticRLClientConfig) -> tuple[Processor, list[Any]]:
+    """The model's processor, and two pictures of different shapes."""
+    processor = Processor(config.model_name, trust_remote_code=config.trust_remote_code)
+    from PIL.Image import fromarray
+
+    if getattr(processor.own.image_processor, "do_image_splitting", False):  # which makes 17 tiles of each
+        processor.options["do_image_splitting"] = False
+    rng = np.random.default_rng(0)
+    return processor, [fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in SIZES]
+
+
 class ImageProbe:
     """One prompt with two images of different shapes, and a reply."""
 
     def __init__(self, model: CausalLM, close: Callable[[Tensor, Tensor], bool]) -> None:
         assert model.vision is not None
         self._model, self._vision, self._close = model, model.vision, close
-        processor = Processor(model.config.model_name, trust_remote_code=model.config.trust_remote_code)
-        from PIL.Image import fromarray
-
-        if getattr(processor.own.image_processor, "do_image_splitting", False):  # which makes 17 tiles
-            processor.options["do_image_splitting"] = False
-        rng = np.random.default_rng(0)
-        pictures = [fromarray(rng.integers(0, 256, (*size, 3), np.uint8)) for size in SIZES]
+        processor, pictures = probe_pictures(model.config)
         chat = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "a"}] * len(SIZES)}]
         inputs = dict(processor.model_inputs(chat, pictures).to(model.device, model.dtype))
         images = list(map(processor.image, pictures))
@@ -35,7 +42,7 @@ class ImageProbe:
         self._vision.token_types = [name for name in TOKEN_TYPES if name in inputs]
         self._held = self._vision.hold(images)
 
-        reply = rng.integers(model.vocab_size // 4, model.vocab_size // 2, REPLY_LENGTH)
+        reply = np.random.default_rng(0).integers(model.vocab_size // 4, model.vocab_size // 2, REPLY_LENGTH)
         self._prompt = Prompt(inputs["input_ids"][0], images).keyed_ids
         self._row = np.concatenate([self._prompt, reply])
         tails = {"input_ids": reply, "attention_mask": np.ones_like(reply)}

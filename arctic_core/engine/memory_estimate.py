@@ -115,16 +115,21 @@ class ModelShape:
 
 def model_shape(config: ArcticRLClientConfig) -> ModelShape:
     adapter = config.lora and config.lora.replace(adapter_path=None)
-    return _model_shape(config.model_name, config.trust_remote_code, config.head, adapter)
+    vision = config.images, config.freeze_vision_tower
+    return _model_shape(config.model_name, config.trust_remote_code, config.head, adapter, *vision)
 
 
 @cache
-def _model_shape(name: str, trust: bool, head: str, adapter: LoraConfig | None) -> ModelShape:
-    config = ArcticRLClientConfig(model_name=name, trust_remote_code=trust)
+def _model_shape(
+    name: str, trust: bool, head: str, adapter: LoraConfig | None, images: bool, is_tower_frozen: bool
+) -> ModelShape:
+    config = ArcticRLClientConfig(
+        model_name=name, trust_remote_code=trust, images=images, freeze_vision_tower=is_tower_frozen
+    )
     architecture = pretrained.load_architecture(config)
     text = architecture.get_text_config()
     with pretrained.as_model_error(config):
-        module = pretrained.meta_model(config, architecture, whole=False)
+        module = pretrained.meta_model(config, architecture, whole=images)
         towers = {part for tower in other_towers(module) for part in tower.modules()}
         layers = [layer for layer in repeated_layers(module) if layer not in towers] or [module]
         widths = Widths.of(text, layers)  # before an adapter adds projections of its own
@@ -132,11 +137,12 @@ def _model_shape(name: str, trust: bool, head: str, adapter: LoraConfig | None) 
             # With the adapter in place, this tries any adapted routers in a pass, which `meta` cannot run.
             with torch.device("meta"), suppress(RuntimeError):
                 lora.add_adapter(module, config, adapter, for_training=False)
-        for part in towers:  # text never reaches them, so they get no gradient
+        for part in towers if is_tower_frozen or not images else ():  # text alone never reaches them
             part.requires_grad_(False)
         if head != "lm":
             del output_head(module).weight
-    in_layers = {weight for part in (*layers, *towers) for weight in part.parameters()}
+    # With images, a tower stays gathered, as the embeddings do.
+    in_layers = {weight for part in (*layers, *(() if images else towers)) for weight in part.parameters()}
     return ModelShape(
         weights=Weights.of(module.parameters()),
         largest_layer=max((Weights.of(layer.parameters()) for layer in layers), key=lambda each: each.total),

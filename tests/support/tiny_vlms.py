@@ -125,10 +125,13 @@ def _processor(family):
     )
 
 
-def save_tiny_vlm(folder, family, *, processor=True):
+def save_tiny_vlm(folder, family, *, processor=True, changes=None):
     """Without its processor it needs no torchvision, and serves for text alone."""
     torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(CONFIGS[family]))
+    settings = copy.deepcopy(CONFIGS[family])
+    for part, own in (changes or {}).items():
+        settings[part] |= own
+    config = transformers.AutoConfig.for_model(family, **settings)
     model = transformers.AutoModelForImageTextToText.from_config(config)
     with torch.no_grad():
         for weight in model.parameters():

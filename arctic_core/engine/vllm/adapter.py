@@ -68,6 +68,8 @@ class Adapter:
                         self._keys[name] = key, scale
         if others := sorted(self.tensors.keys() - plain):
             raise refusal(f"it trains {others[0]}")
+        if config.images and (of_tower := sorted(self.tensors.keys() - self._keys.keys())):
+            raise refusal(f"it trains {of_tower[0]}, which freeze_vision_tower=True would leave out")
         rank = max((len(self.tensors[name]) for name in self._keys if ".lora_A." in name), default=1)
         if rank > VLLM_RANKS[-1]:
             raise refusal(f"its rank is {rank}, over {VLLM_RANKS[-1]}")

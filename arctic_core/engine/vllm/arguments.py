@@ -16,11 +16,14 @@ FEATURES = frozenset(
         Feature.IN_FLIGHT_SYNC,
         Feature.PENALTIES,
         Feature.TOP_LOGPROBS,
+        Feature.IMAGES,
     }
 )
 # vLLM would take nearly all. A sync needs room beside it, and so does a trainer that is asleep.
 GPU_SHARE_ALONE, GPU_SHARE_COLOCATED = 0.85, 0.7
 BLOCK_TOKENS = 32
+# Images come processed, so its cache of the processor's work would only take memory.
+WITH_IMAGES = {"mm_processor_cache_gb": 0, "limit_mm_per_prompt": {"video": 0, "audio": 0}}
 
 
 def engine_arguments(config: ArcticRLClientConfig, dtype: str, max_seq_len: int) -> dict[str, Any]:
@@ -47,7 +50,8 @@ def engine_arguments(config: ArcticRLClientConfig, dtype: str, max_seq_len: int)
         "logprobs_mode": "processed_logprobs",
         "max_logprobs": MAX_TOP_K,
         "generation_config": "vllm",
-        "skip_tokenizer_init": True,
-        "language_model_only": True,
+        "skip_tokenizer_init": not config.images,
+        "language_model_only": not config.images,
+        **(WITH_IMAGES if config.images else {}),
         "use_tqdm_on_load": False,
     }

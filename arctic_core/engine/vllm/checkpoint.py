@@ -25,7 +25,7 @@ class Checkpoint:
                 "trainer's. Use an unquantized copy of the model."
             )
         self.meta_model: Any = pretrained.meta_model(
-            config, pretrained.load_architecture(config), whole=False
+            config, pretrained.load_architecture(config), whole=config.images
         )
         state = self.meta_model.state_dict(keep_vars=True)
         first_names = {id(tensor): name for name, tensor in reversed(state.items())}
@@ -47,8 +47,10 @@ class Checkpoint:
             for layer in text_layers(self.meta_model)
             for each in layer.state_dict(keep_vars=True).values()
         }
-        self.beside_text = {name for name in self.tensors if id(state[name]) not in text}
-        """Such as a vision encoder's. vLLM does not load these, and text never trains them."""
+        self.beside_text = {
+            name for name in self.tensors if id(state[name]) not in text and not config.images
+        }
+        """Such as a vision encoder's in a run without images, which vLLM does not load and nothing trains."""
         self._check(config.model_name)
 
     def _check(self, model_name: str) -> None:

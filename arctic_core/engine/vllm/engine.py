@@ -11,10 +11,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.images import Image, distinct
+from arctic_core.api.samples import Ints
 from arctic_core.api.vllm_options import VLLM_TUNING
 from arctic_core.engine.distributed.shared_buffer import Handle, finish_copies, open_buffer
 from arctic_core.engine.vllm.adapter import Adapter, refusal
 from arctic_core.engine.vllm.checkpoint import Checkpoint
+from arctic_core.engine.vllm.images import ImageInputs, image_prompt, refuse_bidirectional_images
 from arctic_core.engine.vllm.processes import Owner
 from arctic_core.engine.vllm.readback import Readings, read_weights
 from arctic_core.engine.vllm.stream import Assembly, Layout
@@ -53,6 +56,7 @@ class Engine:
         if self._adapter:
             arguments |= {"enable_lora": True, "max_lora_rank": self._adapter.rank}
         self._start_vllm(arguments)
+        self._images = ImageInputs(self._engine.model_config) if config.images else None
         self._lora_request = None
         if self._adapter:
             self._load_adapter(self._adapter)
@@ -69,9 +73,14 @@ class Engine:
                 f"This build of vLLM {__version__} does not run on the device {self._device.type!r}. Use "
                 'sampler="arctic".'
             )
-        for key in arguments.keys() & VLLM_TUNING - {field.name for field in dataclasses.fields(EngineArgs)}:
+        known = {field.name for field in dataclasses.fields(EngineArgs)}
+        if "mm_device_do_normalize" in known:  # our pixels are normalised already
+            arguments["mm_device_do_normalize"] = False
+        for key in arguments.keys() & VLLM_TUNING - known:
             logger.warning("vLLM %s has no %s, so that option has no effect.", __version__, key)
             del arguments[key]
+        if not arguments["language_model_only"]:
+            refuse_bidirectional_images(EngineArgs(**arguments).create_model_config())
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
         # vLLM keeps a group that it finds. Its own would meet at a port that is open on every address.
@@ -89,7 +98,7 @@ class Engine:
                 f"said: {type(error).__name__}: {error!s:.2000}"
             ) from error
 
-    def add(self, requests: list[tuple[str, list[int], dict[str, Any]]]) -> str | None:
+    def add(self, requests: list[tuple[str, Ints, tuple[Image, ...], dict[str, Any]]]) -> str | None:
         """All of them, or none and the reason."""
         from vllm import SamplingParams
         from vllm.inputs import tokens_input
@@ -97,11 +106,14 @@ class Engine:
 
         self.wake(MEMORY)
         try:
-            for name, prompt, values in requests:
+            every = distinct(image for _, _, images, _ in requests for image in images)
+            items = {image.key: self._images.item(image) for image in every} if self._images else {}
+            for name, row, images, values in requests:
+                prompt = image_prompt(row, images, items) if images else tokens_input(row.tolist())
                 params = SamplingParams(**values, detokenize=False, output_kind=RequestOutputKind.DELTA)
-                self._engine.add_request(name, tokens_input(prompt), params, lora_request=self._lora_request)
+                self._engine.add_request(name, prompt, params, lora_request=self._lora_request)
         except Exception as error:
-            self.abort([name for name, _, _ in requests])
+            self.abort([name for name, *_ in requests])
             return str(error)
         return None
 
@@ -141,6 +153,8 @@ class Engine:
         """Running requests go back to the queue, and their keys and values are computed again."""
         if not self._engine.reset_prefix_cache(reset_running_requests=True):
             raise BackendError("vLLM did not clear its prefix cache.")
+        if self._images:
+            self._engine.reset_encoder_cache()
 
     def load_weights(self, handle: Handle, size: int) -> None:
         self.clear_cache()

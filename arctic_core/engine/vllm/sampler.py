@@ -14,6 +14,7 @@ import torch
 from transformers import GenerationConfig
 
 from arctic_core.api.config import ArcticRLClientConfig
+from arctic_core.api.images import unkeyed
 from arctic_core.api.jobs import Capabilities, require_features
 from arctic_core.api.results import Generation
 from arctic_core.api.sampler_engine import Fingerprint, SamplerEngine, WeightPiece
@@ -25,6 +26,7 @@ from arctic_core.engine.devices import pick_dtype
 from arctic_core.engine.distributed.shared_buffer import SharedBuffer, finish_copies
 from arctic_core.engine.loading import pretrained
 from arctic_core.engine.vllm.arguments import FEATURES, engine_arguments
+from arctic_core.engine.vllm.images import ImageCheck
 from arctic_core.engine.vllm.processes import EngineProcesses
 from arctic_core.engine.vllm.readback import join_readings
 from arctic_core.engine.vllm.stream import fill
@@ -80,6 +82,8 @@ class VllmSampler(SamplerEngine):
         dtype = str(pick_dtype(config, device)).removeprefix("torch.")
         arguments = engine_arguments(config, dtype, self._max_seq_len)
         self._shares_prompts = arguments.get("enable_prefix_caching", True)
+        self._check_image = ImageCheck(config) if config.images else None
+        self._image_token_id = architecture.image_token_id if config.images else None
         self.tokenizer = pretrained.load_tokenizer(config)
         self._eos_ids = self._read_eos_ids(config, architecture)
         self._names = map(str, count())
@@ -110,6 +114,7 @@ class VllmSampler(SamplerEngine):
             has_tokenizer=self.tokenizer is not None,
             shares_prompts=self._shares_prompts,
             features=FEATURES,
+            image_token_id=self._image_token_id,
         )
 
     def tokenize(self, texts: list[str]) -> list[list[int]]:
@@ -123,12 +128,16 @@ class VllmSampler(SamplerEngine):
         call = _Call(future, [next(self._names) for _ in sequences])
         replies, requests, limits = {}, [], self.capabilities()
         for name, row in zip(call.names, sequences, strict=True):
-            check_tokens("A prompt", row.prompt, limits)  # an unknown token would end vLLM 0.24
+            # An unknown token would end vLLM 0.24.
+            check_tokens("A prompt", unkeyed(row.prompt, row.images), limits)
+            if self._check_image:
+                for image in row.images:
+                    self._check_image(image)
             end_ids = frozenset(row.params.stop_token_ids).union(
                 () if row.params.ignore_eos else self._eos_ids
             )
             replies[name] = _Reply(call, row.params, end_ids)
-            requests.append((name, row.prompt.tolist(), vllm_params(row, end_ids)))
+            requests.append((name, row.prompt, row.images, vllm_params(row, end_ids)))
         if reason := self._vllm.call("add", requests)[0]:
             raise InputError(f"vLLM refused this call: {reason}")
         self._replies |= replies

@@ -82,7 +82,7 @@ def test_the_oldest_version_that_we_accept_is_among_these():
 
 def test_every_call_that_we_make_of_the_engine_fits(source):
     calls = our_calls("self._engine", "LLMEngine")
-    assert len({call.func.attr for call in calls}) == 10
+    assert len({call.func.attr for call in calls}) == 11
     for call in calls:
         signature = source.signature(LLM_ENGINE, "LLMEngine", call.func.attr)
         signature.bind(*call.args, **{each.arg: None for each in call.keywords})
@@ -106,6 +106,21 @@ def test_every_argument_that_we_set_exists(source):
     }  # which is then dropped, with a warning
     assert source.fields("config/compilation.py", "CompilationConfig") >= vllm_options.COMPILATION_KEYS
     assert "'processed_logprobs'" in source.text("config/model.py")
+
+
+def test_processed_images_go_in_as_we_give_them(source):
+    assert arguments.WITH_IMAGES.keys() <= source.fields("engine/arg_utils.py", "EngineArgs")
+    names = [each.arg for each in source.find("inputs/engine.py", "mm_input").args.args]
+    assert names == ["prompt_token_ids", "mm_kwargs", "mm_hashes", "mm_placeholders"]
+    assert source.fields("multimodal/inputs.py", "PlaceholderRange") == {"offset", "length", "is_embed"}
+    source.find("multimodal/inputs.py", "MultiModalKwargsItems", "from_hf_inputs")
+    source.signature("engine/arg_utils.py", "EngineArgs", "create_model_config").bind()
+    source.find("config/model.py", "ModelConfig", "is_mm_prefix_lm")
+    source.signature("multimodal/registry.py", "MultiModalRegistry", "create_processor").bind(None)
+    processor = ("multimodal/processing/processor.py", "BaseMultiModalProcessor")
+    source.signature(*processor, "_get_mm_fields_config").bind(None, None)
+    settings = source.fields("config/multimodal.py", "MultiModalConfig")
+    assert {name for name in settings if "normalize" in name} <= {"mm_device_do_normalize"}
 
 
 def test_requests_and_replies_have_our_fields(source):

@@ -24,6 +24,13 @@ def compute_slot_mapping_kernel_impl(starts, positions, table, out, size):
     compute_slot_mapping_cpu(table, out, torch.arange(len(starts) - 1), starts, positions, size, True, -1)
 
 
+def prepare_mrope_positions_cpu(positions, of_prompts, shifts, slots, starts, prompt_lengths, done):
+    for _, slot, a, b in rows(slots, starts):
+        own = done[slot] + torch.arange(b - a)
+        axes = of_prompts[slot * len(positions) :][: len(positions)]
+        positions[:, a:b] = axes[:, own] if done[slot] < prompt_lengths[slot] else own + shifts[slot]
+
+
 def prepare_prefill_inputs_cpu(ids, _, slots, starts, tokens, prompt_lengths, done):
     for _, slot, a, b in rows(slots, starts):
         if done[slot] < prompt_lengths[slot]:
