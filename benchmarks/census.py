@@ -23,7 +23,7 @@ from arctic_core import ArcticError, Launch, plugins
 from arctic_core.cli.scripts.rehearsal import OFFLINE
 
 TARGET = 150
-ACCEPTED, STALE = "accepted", "the stock framework rejects it too"
+ACCEPTED, STALE = "accepted", "keys that the stock framework lacks"
 PYTHONS = {"verl": sys.executable, "skyrl": SKYRL_PYTHON}
 PRELOADED = {"verl": "verl.trainer.main_ppo", "skyrl": "skyrl.train.entrypoints.main_base"}
 # A refusal counts under the first that it matches.
@@ -34,6 +34,8 @@ CAUSES = {
     "quantization": r"quantiz|qat|fp8|kv_cache_dtype",
     "external or split servers": r"external_|enable_pd|disaggregation",
     "profiling or simulation": r"profiler|simulate_training",
+    "Megatron's expert adapters or biases": r"all of a GPU's experts|expert biases",
+    "the framework's own check fails": r"refuses this config|already registered",
     "its own packages are not installed": r"No module named|not installed",
 }
 
@@ -84,9 +86,9 @@ def _compose_in_verl(launch: Launch) -> None:
 
 
 def _judge(script: Script) -> tuple[str, str]:
-    os.chdir(script.folder)
+    os.chdir(script.folders[0])
     launch = script.launch
-    sys.path.insert(0, str(script.folder if launch.is_module else Path(launch.target).resolve().parent))
+    sys.path[:0] = script.folders  # the check adds a script's own folder
     try:
         refusal = _refusal(launch)
     except (Exception, SystemExit) as error:

@@ -15,6 +15,8 @@ from arctic_core import Launch
 from arctic_core.cli.scripts import programs
 
 EXAMPLES = {"verl": "examples", "skyrl": "examples/train", "arctic": "recipes"}
+# arctic-platform's SkyRL recipes import this from SkyRL's checkout.
+INTEGRATION = "integrations/arctic_rl"
 LEFT_OUT = {
     r"ascend_extras|_npu_|(sapo_trainer|sft/gsm8k)/run_qwen3_8b_fsdp": "Ascend only",
     r"thunder_agent|sft/gsm8k/run_mimo_7b_mtp": "does more than launch",
@@ -25,7 +27,7 @@ RECORDED = ("python", "python3", "uv", "torchrun", "ray", "pip", "wget", "curl",
 HARMLESS = ("awk", "basename", "bash", "cat", "date", "dirname", "env", "wc")
 RECORDER = """#!/bin/sh
 [ "$1" = -c ] && exit 1  # a probe for an NPU or for CUDA
-{ printf '%s\\0' "${0##*/}" "$@"; printf '\\036'; } >>"$RECORD"
+{ printf '%s\\0' "$PWD:$PYTHONPATH" "${0##*/}" "$@"; printf '\\036'; } >>"$RECORD"
 """
 # What some scripts demand of their user.
 VARIABLES = {
@@ -43,14 +45,14 @@ FEWEST_SETTINGS = 8
 class Script:
     source: str
     name: str
-    folder: Path
-    """Where it runs."""
+    folders: Sequence[str] = ()
+    """Where it runs, and then its PYTHONPATH."""
     launch: Launch | None = None
     left_out: str | None = None
 
 
 def _prepare(scratch: Path) -> None:
-    for folder in ("bin", "home/data/merged", "skyrl_home/integrations/arctic_rl"):
+    for folder in ("bin", "home/data/merged", f"skyrl/{INTEGRATION}"):
         (scratch / folder).mkdir(parents=True)
     for name in ("train", "val", "validation", "merged/train", "merged/test"):
         (scratch / f"home/data/{name}.parquet").touch()
@@ -65,7 +67,7 @@ def _prepare(scratch: Path) -> None:
 def _longest_call(script: Path, root: Path, scratch: Path, needs: Sequence[str] = ()) -> list[str]:
     home, calls, text = scratch / "home", scratch / "calls", script.read_text()
     calls.write_bytes(b"")
-    given = {name: VARIABLES[name] for name in needs} | {"SKYRL_HOME": scratch / "skyrl_home"}
+    given = {name: VARIABLES[name] for name in needs} | {"SKYRL_HOME": scratch / "skyrl"}
     given |= {"HOME": home, "USER": "user", "PATH": scratch / "bin", "RECORD": calls}
     if "train.parquet" in text and "download_data.py" in text:  # these stop unless the data is there
         given["DATA_DIR"] = home / "data"
@@ -91,11 +93,13 @@ def scripts(source: str, checkout: Path, scratch: Path) -> Iterator[Script]:
         _prepare(scratch)
     root = scratch / source
     examples = shutil.copytree(checkout / EXAMPLES[source], root / EXAMPLES[source])
+    if (checkout / INTEGRATION).is_dir():
+        shutil.copytree(checkout / INTEGRATION, root / INTEGRATION, dirs_exist_ok=True)
     for file in sorted(examples.rglob("*.sh")):
-        script = Script(source, str(file.relative_to(examples)), root)
+        script = Script(source, str(file.relative_to(examples)))
         if why := next((why for names, why in LEFT_OUT.items() if re.search(names, script.name)), None):
             yield replace(script, left_out=why)
         elif " ".join(call := _longest_call(file, root, scratch)).count("=") < FEWEST_SETTINGS:
             yield replace(script, left_out="the script fails")
         else:
-            yield replace(script, launch=_launch(call))
+            yield replace(script, folders=list(filter(None, call[0].split(":"))), launch=_launch(call[1:]))
