@@ -17,6 +17,7 @@ from arctic_core.errors import InputError
 
 CACHE_BYTES = 1 << 28
 EMBEDDINGS = "pooler_output"
+OF_THE_TOWER = ("last_hidden_state", "hidden_states", "attentions")
 
 Features = dict[str, Any]
 """The fields of a model's `get_image_features` that its decoder reads."""
@@ -88,7 +89,7 @@ class ImageEncoder:
         inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
         output = self._encode(**inputs, return_dict=True)
         self._output_type = type(output)
-        features = {name: each for name, each in output.items() if name != "last_hidden_state"}
+        features = {name: each for name, each in output.items() if name not in OF_THE_TOWER}
         features[EMBEDDINGS] = output.pooler_output  # a model may set it after the output is built
         count = sum(each.numel() for each in tree_leaves(features[EMBEDDINGS])) // self._width
         if count != (expected := int((image.token_ids == image.placeholder).sum())):
