@@ -57,6 +57,9 @@ class ArcticLoopWorker(upstream.AgentLoopHooks, _VerlWorker):
             if template := self.config.actor_rollout_ref.model.custom_chat_template:
                 self.processor.chat_template = template
 
+    def check_outputs(self, outputs: list[Any], row: dict[str, Any]) -> None:
+        images.refuse_unseen(row.get("raw_prompt", ()), outputs)
+
     def multi_modal_inputs(self, output: Any) -> dict[str, Any]:
         return images.row_inputs(self.config, output)
 

@@ -7,7 +7,7 @@ from omegaconf import DictConfig, OmegaConf
 
 from arctic_core import Image, InputError, Processor
 from arctic_core.adapter_kit import refuse_other_media
-from arctic_plugins.adapter.images import as_tensor, from_tensors, processor_of
+from arctic_plugins.adapter.images import as_tensor, from_tensors, has_images, processor_of
 
 # Our entry of a row's `multi_modal_inputs`.
 FIELD = "arctic_images"
@@ -30,6 +30,15 @@ def processor(config: DictConfig, options: Any = None) -> Processor:
 def processed(config: DictConfig, pictures: Any, options: Any = None) -> list[Image]:
     own = pictures if isinstance(pictures, list | tuple) else [pictures]
     return list(map(processor(config, options).image, own))
+
+
+def refuse_unseen(prompt: Any, outputs: Sequence[Any]) -> None:
+    """verl carries on without an image if it has no processor, or if the part's type is `image_url`."""
+    if outputs and has_images(list(prompt)) and not any(output.multi_modal_data for output in outputs):
+        raise InputError(
+            "A prompt has an image that its agent loop has left out. Use a vision-language model, parts of "
+            f"the type 'image', and +{SWITCH}=true."
+        )
 
 
 def row_inputs(config: DictConfig, output: Any) -> dict[str, Any]:

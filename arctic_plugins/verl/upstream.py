@@ -100,6 +100,10 @@ class AgentLoopHooks(_Mixin):
         run = partial(super()._run_agent_loop, trajectory=trajectory, **row)
         return await self.run_rollout(run, sampling_params, trajectory, row)
 
+    async def _agent_loop_postprocess(self, output: Any, validate: Any, **row: Any) -> Any:
+        self.check_outputs(output if isinstance(output, list) else [output], row)
+        return await super()._agent_loop_postprocess(output, validate, **row)
+
     def _compute_multi_modal_inputs(self, output: Any, input_ids: Any) -> Any:
         return self.multi_modal_inputs(output)
 

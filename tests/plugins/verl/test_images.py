@@ -105,6 +105,8 @@ def test_the_rollout_server_samples_from_the_pictures(config, model):
 def test_media_that_would_be_lost_are_refused(config):
     with pytest.raises(UnsupportedError, match="Audio"):
         images.row_inputs(config, loop_output(audios=["sound"]))
+    with pytest.raises(InputError, match="has left out"):
+        images.refuse_unseen([{"role": "user", "content": [{"type": "image_url"}]}], [loop_output()])
     with pytest.raises(InputError, match="as 'images'"):
         images.row_inputs(config, loop_output(image=[picture(0)]))
     with pytest.raises(InputError, match="agent loop manager of your own"):
