@@ -7,12 +7,13 @@ from arctic_core import ConfigError
 from arctic_core.adapter_kit import require_vision_extra
 
 SHAPES = "shapes"
-# The model knows the colours, and has to learn their numbers.
-COLOURS = ("red", "green", "blue")
-QUESTION = "Is the shape red (1), green (2) or blue (3)? Reply with its number."
-SIZES = {"train": 96, "test": 48}
+QUESTION = "How many circles are there?"
+MAX_CIRCLES = 3
+COLOURS = ("red", "green", "blue", "orange", "purple", "black")
+SIZES = {"train": 72, "test": 36}
 SHUFFLED = "shuffled"
-SIDE = 128
+# A picture has two rows of two cells, and each circle is in one of its own.
+CELL = 64
 
 
 def rows(split: str) -> list[dict[str, Any]]:
@@ -21,19 +22,20 @@ def rows(split: str) -> list[dict[str, Any]]:
     if name not in SIZES:
         raise ConfigError(f"The shapes task has no split {split!r}. Use one of {[*SIZES, SHUFFLED]}.")
     require_vision_extra()
-    draws, numbers = random.Random(name), [index % len(COLOURS) for index in range(SIZES[name])]
-    pictures = [_picture(draws, COLOURS[number]) for number in numbers]
+    draws, counts = random.Random(name), [1 + index % MAX_CIRCLES for index in range(SIZES[name])]
+    pictures = [_picture(draws, count) for count in counts]
     if split == SHUFFLED:
-        pictures = [picture for start in range(len(COLOURS)) for picture in pictures[start :: len(COLOURS)]]
-    pairs = zip(pictures, numbers, strict=True)
-    return [{"prompt": QUESTION, "image": picture, "answer": number + 1} for picture, number in pairs]
+        pictures = [picture for start in range(MAX_CIRCLES) for picture in pictures[start::MAX_CIRCLES]]
+    pairs = zip(pictures, counts, strict=True)
+    return [{"prompt": QUESTION, "image": picture, "answer": count} for picture, count in pairs]
 
 
-def _picture(draws: random.Random, colour: str) -> Any:
+def _picture(draws: random.Random, count: int) -> Any:
     from PIL import Image, ImageDraw
 
-    picture, radius = Image.new("RGB", (SIDE, SIDE), "white"), draws.randint(SIDE // 6, SIDE // 3)
-    x, y = (draws.randint(radius, SIDE - radius) for _ in "xy")
-    corners = draws.choice((3, 4, 6, 64))
-    ImageDraw.Draw(picture).regular_polygon((x, y, radius), corners, draws.randrange(360), fill=colour)
+    picture = Image.new("RGB", (2 * CELL, 2 * CELL), "white")
+    for cell in draws.sample(range(4), count):
+        size = draws.randint(CELL // 2, CELL * 3 // 4)
+        left, top = (CELL * place + draws.randint(2, CELL - size - 2) for place in divmod(cell, 2))
+        ImageDraw.Draw(picture).ellipse((left, top, left + size, top + size), draws.choice(COLOURS))
     return picture
