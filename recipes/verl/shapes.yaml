@@ -11,7 +11,7 @@ data:
   train_batch_size: 6
   max_prompt_length: 128
   max_response_length: 4
-  mm_processor_kwargs: {do_image_splitting: false}
+  mm_processor_kwargs: {+do_image_splitting: false}
   seed: 0
 
 reward:
