@@ -97,7 +97,7 @@ def save_random_model(folder: str, num_layers: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, default=21, help="of the random model; 21 take about 11 GiB")
+    parser.add_argument("--layers", type=int, default=40, help="of the random model; 40 take about 16 GiB")
     parser.add_argument("--estimates", action="store_true", help=f"measure runs of {MODEL} instead")
     options, targets = parser.parse_args(), Targets()
     if options.estimates:
