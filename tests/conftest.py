@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -47,6 +48,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONP
 def pytest_configure(config):
     # transformers' processors hand torch's tensors to numpy in a way that it has deprecated.
     config.addinivalue_line("filterwarnings", "ignore:__array__ implementation:DeprecationWarning")
+
+
+def pytest_collection_finish():
+    """The engine collects garbage when it sleeps or closes, which would walk all the libraries each time."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_unconfigure():
