@@ -64,7 +64,7 @@ def named(shape: tuple[int, ...]) -> str:
 def _step(cpu: str, over_trl: float, over_transformers: float) -> None:
     work = workloads.grpo(USUAL, NUM_STEPS)
     title = f"GRPO step {cpu}, {named(USUAL)}"
-    results = against_transformers("grpo", title, work, 3, TRL=Contender("peers:trl", work))
+    results = against_transformers("grpo", title, work, TRL=Contender("peers:trl", work))
     targets.ahead_of(results, "TRL", over_trl)
     targets.ahead_of(results, "transformers", over_transformers)
     targets.ahead_of(results, "transformers", 3, "sampling")
