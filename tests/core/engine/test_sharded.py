@@ -240,6 +240,7 @@ def train_on_images(shards, config, parts, stays_gathered):
     ],
 )
 def test_images_on_one_rank_alone(family, settings, stays_gathered, two_ranks, tiny_vlm):
+    pytest.importorskip("torchvision")  # the oldest and newest environments test text without the extra
     samples = tiny_vlms.samples_of(Processor(tiny_vlm(family)), tiny_vlms.grouped_rows((2, 3)))
     parts = [[each for each in samples if bool(each.images) == wanted] for wanted in (False, True)]
     arguments = config_of(tiny_vlm(family), images=True, **settings), parts, stays_gathered

@@ -154,7 +154,7 @@ def test_the_recipe_places_the_models_and_a_check_of_the_config_reads_nothing(mo
         (("trainer.placement.policy_num_gpus_per_node=2",), "must be the same when colocating"),
         (("trainer.fully_async.enabled=true",), "train_batch_size must equal policy_mini_batch_size"),
         (("generator.batched=true", "generator.step_wise_trajectories=true"), "doesn't support `batched"),
-        (("trainer.mtp.enabled=true",), "trainer.mtp.enabled=True"),
+        (("trainer.update_ref_every_epoch=true",), "trainer.update_ref_every_epoch=True"),
         (("trainer.arctic_rl.colocate=true", "remote_backend.backend=cortex"), "ARCTIC_RL_BACKEND"),
     ],
 )
