@@ -40,7 +40,7 @@ def name_ignored(keys: list[str]) -> None:
 
 
 def client_config(
-    block: Mapping[str, Any], derived: Mapping[str, Any], placement: Placement | None = None
+    block: Mapping[str, Any], derived: Mapping[str, Any], placement: Placement
 ) -> ArcticRLClientConfig:
     """`derived` is what the framework's own settings imply, with the recipe's GPUs for each of `models`."""
     chosen = {key: value for key, value in block.items() if value is not None and key not in ADAPTER_KEYS}
@@ -54,12 +54,12 @@ def client_config(
     if given.get("backend") == "cortex" and "offload_optimizer" not in chosen:
         given.pop("offload_optimizer", None)  # it only saves memory, and the service has no such setting
     # The recipe may still change the count, so for now it only has to be a multiple.
-    if placement and given.get("sampling_gpus", 1) and "sampling_tp_size" in chosen:
+    if given.get("sampling_gpus", 1) and "sampling_tp_size" in chosen:
         given["sampling_gpus"] = chosen.get("sampling_gpus", chosen["sampling_tp_size"])
     config = ArcticRLClientConfig(**given)
     if derived["log_prob_gpus"] and not config.log_prob_gpus:
         raise ConfigError("KL needs the reference model, but remote_backend.log_prob_gpus=0. Set it to 1.")
-    return ArcticRLClientConfig(**given | place(placement, config, chosen)) if placement else config
+    return ArcticRLClientConfig(**given | place(placement, config, chosen))
 
 
 def _is_on_a_cluster() -> bool:
