@@ -9,12 +9,12 @@ from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
 from verl.utils.config import omega_conf_to_dataclass
-from verl.utils.metric import Metric
 
 from arctic_core import ArcticRLClient, Sample
 from arctic_plugins.adapter.critic import critic_of
 from arctic_plugins.verl import optimizers
 from arctic_plugins.verl.learner import Learner
+from arctic_plugins.verl.loss import as_numbers
 from arctic_plugins.verl.tensors import response_samples, to_model_output
 
 # verl's `value_loss` with its config: it takes `model_output` and `data`, and gives the loss and metrics.
@@ -40,9 +40,7 @@ class Critic(Learner):
 
         def value_loss(_: Sequence[Sample], values: list[Tensor]) -> tuple[Tensor, dict[str, Any]]:
             total, metrics = loss(model_output={"values": to_model_output(values)}, data=data)
-            return total, {
-                key: item.aggregate() if isinstance(item, Metric) else item for key, item in metrics.items()
-            }
+            return total, as_numbers(metrics)
 
         result = self.model.backward(response_samples(data), value_loss)
         return result.metrics | {"loss": result.loss}

@@ -10,7 +10,6 @@ import torch
 from tensordict import TensorDict
 from torch import Tensor
 from verl.utils import tensordict_utils as tu
-from verl.utils.metric import Metric
 from verl.workers.utils.losses import sft_loss
 
 from arctic_core import Sample
@@ -18,6 +17,7 @@ from arctic_plugins.adapter import supervised
 from arctic_plugins.adapter.rescue import Rescue
 from arctic_plugins.adapter.supervised_reporter import HELD_OUT_LOSS, SupervisedReporter
 from arctic_plugins.verl.learner import Learner
+from arctic_plugins.verl.loss import as_numbers
 from arctic_plugins.verl.sft.upstream import WorkerGroupHooks
 from arctic_plugins.verl.tensors import to_model_output
 
@@ -57,9 +57,7 @@ class ArcticSFTWorker:
     ) -> tuple[Tensor, dict[str, Any]]:
         outputs = {"log_probs": to_model_output(logprobs)}
         loss, metrics = self.loss_fn(model_output=outputs, data=data, dp_group=None)
-        return loss, {
-            key: own.aggregate() if isinstance(own, Metric) else own for key, own in metrics.items()
-        }
+        return loss, as_numbers(metrics)
 
     def train_batch(self, data: TensorDict) -> Any:
         self._reporter.finish_step()
